@@ -20,8 +20,17 @@ def floor_ms(moved_bytes: float, flops: float, peak_flops: float) -> float:
     return 1e3 * max(moved_bytes / BYTES_PER_SECOND, flops / peak_flops)
 
 
+def floor_us(moved_bytes: float) -> float:
+    return 1e6 * moved_bytes / BYTES_PER_SECOND
+
+
 def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
+
+
+def require_gpu(part: str) -> None:
+    if not on_gpu():
+        raise SystemExit(f"{part} measures CUDA kernels, and JAX sees no NVIDIA GPU")
 
 
 def describe() -> dict[str, str]:

@@ -4,20 +4,11 @@ import argparse
 from typing import Any
 
 import jax
-import numpy as np
 
-from benchmarks import timing
+from benchmarks import machine, timing
+from benchmarks.agreement import difference
 from benchmarks.block_diffusion.rows import ROWS, Row, Sizes
 from benchmarks.markdown import Table
-
-_BYTES_PER_US = 3.0e6  # What an H100's memory delivers.
-
-
-def difference(ours: Any, peer: Any) -> float:
-    """The largest difference in any result, relative to that result's largest entry."""
-    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(peer), strict=True)
-    wide = [(np.asarray(x, np.float32), np.asarray(y, np.float32)) for x, y in pairs]
-    return max(float(abs(x - y).max() / abs(y).max()) for x, y in wide)
 
 
 def _measure(row: Row) -> dict[str, Any]:
@@ -28,15 +19,14 @@ def _measure(row: Row) -> dict[str, Any]:
     return {
         "us": 1e3 * sum(kernel.ms for kernel in kernels),
         "peer_us": timing.device_us(peer, *row.arguments),
-        "floor_us": moved / _BYTES_PER_US,
+        "floor_us": machine.floor_us(moved),
         "difference": difference(results, peer(*row.arguments)),
         "kernels": [kernel._asdict() for kernel in kernels],
     }
 
 
 def _run(_: argparse.Namespace) -> dict[str, Any]:
-    if jax.default_backend() != "gpu":
-        raise SystemExit("block-diffusion measures the time of CUDA kernels, and needs a GPU")
+    machine.require_gpu("block-diffusion")
     table = Table(
         {
             "operator": -25,

@@ -37,8 +37,7 @@ _ROWS = [Row(640, 512), Row(60, 1024), Row(8, 2048), Row(1, 4096)]
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    if not machine.on_gpu():
-        raise SystemExit("eigh-stages profiles CUDA kernels, and JAX sees no GPU")
+    machine.require_gpu("eigh-stages")
     print(f"\nDevice time, from CUPTI. Floors are those of an {machine.FLOOR_CARD}: the larger of")
     print("moving a stage's data once and doing its arithmetic, without deflation, at the peak.")
     results = []

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from benchmarks import machine
+from benchmarks.agreement import difference
 from benchmarks.kv_cache import common
 from benchmarks.markdown import Table
 from benchmarks.timing import device_us
@@ -67,14 +69,14 @@ def contenders(row: Row) -> dict[str, tuple[Callable[..., Array], tuple[Any, ...
 
 
 def _measure(rows: list[Row], names: list[str]) -> dict[str, Any]:
-    common.require_gpu()
+    machine.require_gpu("kv-cache")
     widths = {"case": -22, _SIZES: -len(_SIZES)} | {f"{name} us": 12 for name in names}
     table = Table(widths | {"floor us": 8, "kernel / cuDNN": 14, "difference": 10})
     figures = []
     for row in rows:
         calls = {name: (jax.jit(f), operands) for name, (f, operands) in contenders(row).items()}
         times = {name: device_us(calls[name][0], *calls[name][1]) for name in names}
-        error = common.difference(*(f(*xs) for f, xs in (calls["kernel"], calls["cuDNN"])))
+        error = difference(*(f(*xs) for f, xs in (calls["kernel"], calls["cuDNN"])))
         cells = [f"{us:.1f}" for us in (*times.values(), row.floor_us)]
         table.add(row.name, row, *cells, f"{times['kernel'] / times['cuDNN']:.2f}", f"{error:.0e}")
         figures.append(

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from benchmarks import machine
+from benchmarks.agreement import difference
 from benchmarks.kv_cache import common
 from benchmarks.markdown import Table
 from benchmarks.timing import kernel_times, wall_ms
@@ -102,7 +104,7 @@ CONTENDERS: dict[str, Callable[..., Array]] = {"jax_ops": _ours} | {
 
 
 def run(_: argparse.Namespace) -> dict[str, Any]:
-    common.require_gpu()
+    machine.require_gpu("kv-cache-beams")
     search = Search()
     operands = search.operands()
     loops = {
@@ -125,7 +127,7 @@ def run(_: argparse.Namespace) -> dict[str, Any]:
     results = {name: short(*operands) for name, (short, _) in loops.items()}
     table = Table({"beam step": -22, "device us": 9, "wall us": 8, "difference": 10})
     for name, result in results.items():
-        error = common.difference(result, results["jax_ops"])
+        error = difference(result, results["jax_ops"])
         table.add(name, f"{device[name]:.1f}", f"{wall[name]:.1f}", f"{error:.0e}")
     table.add("floor", f"{search.floor_us:.1f}", "", "")
     figures = {"device_us": device, "wall_us": wall, "floor_us": search.floor_us}

@@ -14,11 +14,6 @@ PEERS: dict[str, Peer] = {"XLA": "xla", "cuDNN": "cudnn"}
 DTYPE = jnp.dtype(jnp.bfloat16)
 
 
-def require_gpu() -> None:
-    if not machine.on_gpu():
-        raise SystemExit("The kv-cache benchmarks time CUDA kernels, and JAX finds no GPU.")
-
-
 @functools.partial(jax.jit, static_argnames="shape")
 def normal(seed: int, shape: tuple[int, ...]) -> Array:
     return jax.random.normal(jax.random.key(seed), shape, DTYPE)
@@ -34,10 +29,4 @@ def peer_attention(
 
 
 def floor_us(elements: int) -> float:
-    return 1e6 * elements * DTYPE.itemsize / machine.BYTES_PER_SECOND
-
-
-def difference(actual: Array, expected: Array) -> float:
-    """The largest difference, relative to the largest expected entry."""
-    got, wanted = (x.astype("float32") for x in jax.device_get((actual, expected)))
-    return float(abs(got - wanted).max() / abs(wanted).max())
+    return machine.floor_us(elements * DTYPE.itemsize)

@@ -20,8 +20,7 @@ def _allocations(row: Row, implementation: Any) -> Any:
 
 
 def run(_: argparse.Namespace) -> dict[str, Any]:
-    if not machine.on_gpu():
-        raise SystemExit("match-attention-memory measures CUDA kernels, and JAX sees no NVIDIA GPU")
+    machine.require_gpu("match-attention-memory")
     print(_LEGEND)
     table = Table({"H x W, D, radius": -16, "needed": 6, "ours beyond": 11, "plain XLA beyond": 16})
     figures = []

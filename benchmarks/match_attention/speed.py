@@ -4,11 +4,10 @@ import argparse
 import dataclasses
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
 from benchmarks import machine
+from benchmarks.agreement import difference
 from benchmarks.markdown import Table
 from benchmarks.match_attention.rows import SETTING, Row, program
 from benchmarks.timing import device_us
@@ -19,14 +18,6 @@ _LEGEND = f"""
 The difference is the largest in any result or gradient, over that array's largest entry."""
 
 
-@jax.jit
-def difference(actual: Any, expected: Any) -> Array:
-    def relative(got: Array, wanted: Array) -> Array:
-        return abs(got.astype(jnp.float32) - wanted).max() / abs(wanted).max()
-
-    return jnp.stack(jax.tree.leaves(jax.tree.map(relative, actual, expected))).max()
-
-
 def _measure(row: Row, operands: list[Array], *, backward: bool) -> dict[str, float]:
     ours, xla = (program(row.radius, side, backward=backward) for side in ("cuda", "xla"))
     # The backward pass reads the operands again, and cotangents, and writes the gradients.
@@ -34,14 +25,13 @@ def _measure(row: Row, operands: list[Array], *, backward: bool) -> dict[str, fl
     return {
         "ours_us": device_us(ours, *operands),
         "xla_us": device_us(xla, *operands),
-        "floor_us": 1e6 * moved / machine.BYTES_PER_SECOND,
-        "difference": float(difference(ours(*operands), xla(*operands))),
+        "floor_us": machine.floor_us(moved),
+        "difference": difference(ours(*operands), xla(*operands)),
     }
 
 
 def run(_: argparse.Namespace) -> dict[str, Any]:
-    if not machine.on_gpu():
-        raise SystemExit("match-attention times CUDA kernels, and JAX sees no NVIDIA GPU")
+    machine.require_gpu("match-attention")
     print(_LEGEND)
     table = Table(
         {"H x W, D, radius": -16, "positions": -9, "pass": -13, "ours": 6, "plain XLA": 9}

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import timing
+from benchmarks import machine, timing
+from benchmarks.agreement import difference
 from benchmarks.markdown import Table
 from benchmarks.pyramid import problem
 from benchmarks.pyramid.problem import Size, forward, microseconds, with_backward
@@ -17,7 +18,6 @@ from jax_ops import pyramid
 
 SIZES = [Size(64, 14, 8, 32, 8), Size(128, 20, 12, 64, 12), Size(96, 24, 16, 96, 16)]
 _SIZE_COLUMN = {"batch, grid, rank, value, hubs": -30}
-_BYTES_PER_US = 3.0e6
 _PASSES = {"forward": forward, "with backward": with_backward}
 _plain = functools.partial(pyramid.step, implementation="xla")
 
@@ -27,15 +27,7 @@ def _floors(arguments: Any) -> dict[str, float]:
     given = problem.byte_count(arguments)
     results = problem.byte_count(jax.eval_shape(_plain, *arguments))
     moved = {"forward": given + results, "with backward": 3 * given + 2 * results}
-    return {name: count / _BYTES_PER_US for name, count in moved.items()}
-
-
-@jax.jit
-def _difference(*arguments: Any) -> jax.Array:
-    """The largest in any result, relative to that result's largest entry."""
-    ours, plain = (jax.tree.leaves(step(*arguments)) for step in (pyramid.step, _plain))
-    pairs = zip(ours, plain, strict=True)
-    return jnp.stack([abs(x - y).max() / abs(y).max() for x, y in pairs]).max()
+    return {name: machine.floor_us(count) for name, count in moved.items()}
 
 
 def beside_xla(options: argparse.Namespace) -> dict[str, Any]:
@@ -43,17 +35,18 @@ def beside_xla(options: argparse.Namespace) -> dict[str, Any]:
     table, rows = Table(_SIZE_COLUMN | columns | {"difference": 10}), []
     for size in options.pyramid_sizes:
         arguments = problem.arguments(size)
-        floors, difference = _floors(arguments), float(_difference(*arguments))
+        floors = _floors(arguments)
+        error = difference(*(jax.jit(step)(*arguments) for step in (pyramid.step, _plain)))
         for name, call in _PASSES.items():
             ours = microseconds(call(pyramid.step, arguments))
             # XLA cannot update a stencil in place, so donation would only cost it a copy.
             plain, floor = microseconds(call(_plain, arguments, donate=False)), floors[name]
             figures = f"{ours:.0f} {plain:.0f} {plain / ours:.1f} {floor:.0f} {floor / ours:.0%}"
-            table.add(size, name, *figures.split(), f"{difference:.0e}" * (name == "forward"))
+            table.add(size, name, *figures.split(), f"{error:.0e}" * (name == "forward"))
             rows.append(
                 size._asdict()
                 | {"pass": name, "ours_us": ours, "xla_us": plain, "floor_us": floor}
-                | {"forward_difference": difference}
+                | {"forward_difference": error}
             )
     return {"rows": rows}
 
@@ -89,8 +82,7 @@ def variants(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def kernels(options: argparse.Namespace) -> dict[str, Any]:
-    if jax.default_backend() != "gpu":
-        raise SystemExit("pyramid-kernels needs an NVIDIA GPU")
+    machine.require_gpu("pyramid-kernels")
     rows: dict[str, dict[str, float]] = {}
     for size in options.pyramid_sizes:
         function, given = with_backward(pyramid.step, problem.arguments(size))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from benchmarks import timing
+from benchmarks import machine, timing
 from jax_ops.pyramid import Banks, CoarseInputs, PatchInputs
 
 STRIDE = 2
@@ -91,6 +91,6 @@ def with_backward(step: Callable[..., Any], arguments: Any, *, donate: bool = Tr
 def microseconds(call: Call) -> float:
     """Device time on a GPU, and wall time elsewhere."""
     function, given = call
-    if jax.default_backend() == "gpu":
+    if machine.on_gpu():
         return timing.device_us(function, *given)
     return 1e3 * timing.wall_ms(function, *given, seconds=0.1)

@@ -35,8 +35,6 @@ cudaError_t LaunchBlocks(Kernel kernel, int64_t blocks, int threads, size_t shar
   return Launch(kernel, Grid{dim3(blocks), threads, shared_bytes}, stream, arguments...);
 }
 
-__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
-
 // How many of an example's `rows` count.
 __device__ __forceinline__ int LengthOf(const Operand& lengths, const Batch& batch, int64_t example,
                                         int rows) {

@@ -13,7 +13,6 @@
 
 namespace jax_ops::block_diffusion {
 
-__device__ __forceinline__ int Line() { return Lane() / 4; }
 __device__ __forceinline__ int Pair() { return Lane() % 4 * 2; }
 
 // Where in its tile entry `i` of a lane's sum lies.

@@ -24,6 +24,23 @@ inline ffi::Error BadOperand(std::string_view op, std::string_view operand,
                                      " " + std::string(fault));
 }
 
+// Remembers the first of a call's checks that fails.
+class Checks {
+ public:
+  explicit Checks(std::string_view op) : op_(op) {}
+
+  bool ok() const { return error_.success(); }
+  const ffi::Error& error() const { return error_; }
+
+  void Require(bool condition, std::string_view operand, std::string_view fault) {
+    if (ok() && !condition) error_ = BadOperand(op_, operand, fault);
+  }
+
+ protected:
+  std::string_view op_;
+  ffi::Error error_;
+};
+
 // The number of examples in a buffer whose last `core_rank` axes are one example.
 inline int64_t FoldLeadingAxes(const ffi::AnyBuffer& buffer, size_t core_rank) {
   const auto dims = buffer.dimensions();

@@ -28,11 +28,11 @@ inline std::span<std::byte> BytesOf(const ffi::BufferR1<ffi::U8>& buffer) {
   return {static_cast<std::byte*>(buffer.untyped_data()), buffer.element_count()};
 }
 
-// Checks the buffers of one call against its batch axes, and remembers the first fault.
-class Call {
+// Checks the buffers of one call against its batch axes.
+class Call : public Checks {
  public:
   // The batch axes are those of `result` before its last `core_rank`.
-  Call(std::string_view op, const ffi::AnyBuffer& result, size_t core_rank) : op_(op) {
+  Call(std::string_view op, const ffi::AnyBuffer& result, size_t core_rank) : Checks(op) {
     const auto dims = result.dimensions();
     batch_dims_ = {dims.begin(), dims.size() - std::min(core_rank, dims.size())};
     for (size_t axis = batch_dims_.size(); axis-- > 0;) {
@@ -44,11 +44,6 @@ class Call {
   }
 
   const Batch& batch() const { return batch_; }
-  bool ok() const { return error_.success(); }
-
-  void Require(bool condition, std::string_view operand, std::string_view fault) {
-    if (ok() && !condition) error_ = BadOperand(op_, operand, fault);
-  }
 
   Dtype FloatType(std::string_view name, const ffi::AnyBuffer& buffer, bool takes_float16 = false) {
     const ffi::DataType type = buffer.element_type();
@@ -90,10 +85,8 @@ class Call {
   }
 
  private:
-  std::string_view op_;
   std::span<const int64_t> batch_dims_;
   Batch batch_;
-  ffi::Error error_;
 };
 
 }  // namespace jax_ops

@@ -5,11 +5,16 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/warp.cuh"
+
 // Only the names are needed, and their headers are slow to compile.
 struct __half;
 struct __nv_bfloat16;
 
 namespace jax_ops {
+
+// The row of a left factor and of a sum, and the column of a right factor, that a lane has part of.
+__device__ inline int Line() { return Lane() / 4; }
 
 template <typename T>
 __device__ __forceinline__ uint32_t RoundPair(float first, float second) {

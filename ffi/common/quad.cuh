@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "common/warp.cuh"
+
 namespace jax_ops {
 
 template <typename T>
@@ -51,6 +53,14 @@ __device__ Quad<T>& QuadAt(T* first) {
 template <typename T>
 __device__ Quad<T> QuadAt(const T* first) {
   return *static_cast<const Quad<T>*>(__builtin_assume_aligned(first, 16));
+}
+
+// Sums `x` over the four lanes that differ in two bits, and gives each the entry that those bits
+// spell. That takes three shuffles, where giving all to all takes eight.
+template <int kLowBit, int kHighBit = 2 * kLowBit>
+__device__ float SumAndDeal(const Quad<float>& x) {
+  const float even = Trade(x[0], x[2], kHighBit), odd = Trade(x[1], x[3], kHighBit);
+  return Trade(even, odd, kLowBit);
 }
 
 }  // namespace jax_ops

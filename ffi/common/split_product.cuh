@@ -90,7 +90,7 @@ class StagedTile {
   template <bool kLeft>
   __device__ static void Load(uint32_t (&to)[4], const uint16_t* tile, int part, int offset,
                               int k) {
-    const int lane = threadIdx.x % kWarpSize, inner = lane & 8, outer = lane / 16 * 8;
+    const int lane = Lane(), inner = lane & 8, outer = lane / 16 * 8;
     offset += kLeft ? inner : outer;
     k += kLeft ? outer : inner;
     const int row = (kDepthInRows ? offset : k) + lane % 8, column = kDepthInRows ? k : offset;
@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResident)
   const int first_column = blockIdx.x % column_tiles * Tiles::kColumns;
   if (first_row >= product.rows || first_column >= product.columns) return;
 
-  const int warp = WarpIndex(), lane = threadIdx.x % kWarpSize;
+  const int warp = WarpIndex(), lane = Lane();
   const int warp_row = warp % kWarpsDown * kWarpSide, warp_column = warp / kWarpsDown * kWarpSide;
   const bool has_work =
       first_row + warp_row < product.rows && first_column + warp_column < product.columns;

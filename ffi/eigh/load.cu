@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 12)
     CutTiles(Problem<float> problem, Workspace work) {
   __shared__ float lower[kTileSide][kTileSide + 1], upper[kTileSide][kTileSide + 1];
   const int n = problem.n, tile = blockIdx.x, matrix = blockIdx.y;
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize, lane = Lane();
   const int tile_row = (sqrtf(8 * tile + 2) - 1) / 2;
   const int top = tile_row * kTileSide, left = (tile - TileCount(tile_row)) * kTileSide;
 

@@ -21,7 +21,7 @@ constexpr int kMostWarps = 8;
 template <typename Q, typename T, int kDim>
 __device__ void AttendToTiles(const Problem& p, const Task& task, int tile, int step,
                               Tile<T, kDim>* stages) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   // All of these loads are under way before anything waits for one.
   const int length = __ldg(task.Of<int>(kLength));
   const Lookup look_up(p, task);

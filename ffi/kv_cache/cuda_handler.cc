@@ -13,21 +13,21 @@ namespace jax_ops::kv_cache {
 namespace {
 
 // The kernel steps through the batch by strides, which spares it a division for each operand.
-Batched Strided(Call& call, std::string_view name, const ffi::AnyBuffer& buffer,
-                ffi::DataType dtype, std::initializer_list<int64_t> core) {
+Strided ReadStrided(Call& call, std::string_view name, const ffi::AnyBuffer& buffer,
+                    ffi::DataType dtype, std::initializer_list<int64_t> core) {
   const Operand operand = call.Input(name, buffer, dtype, core);
-  Batched batched{operand.data};
+  Strided strided{operand.data};
   uint64_t stride = operand.elements * ffi::ByteWidth(dtype);
   for (int axis = 0; axis < call.batch().rank && call.ok(); ++axis) {
     if (!(operand.axes >> axis & 1)) continue;
-    batched.strides[axis] = stride;
+    strided.strides[axis] = stride;
     stride *= call.batch().extents[axis];
   }
-  return batched;
+  return strided;
 }
 
 // A bias or a mask. An empty buffer stands for none.
-Batched ReadScores(Call& call, std::string_view name, const ffi::AnyBuffer& buffer,
+Strided ReadScores(Call& call, std::string_view name, const ffi::AnyBuffer& buffer,
                    ffi::DataType dtype, const Problem& p, ScoreStrides& strides) {
   if (buffer.element_count() == 0) return {};
   const auto size = [&](int from_end, int64_t full) {
@@ -39,7 +39,7 @@ Batched ReadScores(Call& call, std::string_view name, const ffi::AnyBuffer& buff
   strides.row = rows > 1 ? slots : 0;
   strides.head = heads > 1 ? rows * slots : 0;
   strides.beam = beams > 1 ? heads * rows * slots : 0;
-  return Strided(call, name, buffer, dtype, {beams, heads, rows, slots});
+  return ReadStrided(call, name, buffer, dtype, {beams, heads, rows, slots});
 }
 
 void ReadSizes(Call& call, const ffi::AnyBuffer& out, const ffi::AnyBuffer& key, Problem& p) {
@@ -81,12 +81,12 @@ ffi::Error Handle(cudaStream_t stream, ffi::AnyBuffer query, ffi::AnyBuffer key,
 
   const std::initializer_list<int64_t> stored{p.stored, p.capacity, p.kv_heads, p.dim};
   p.operands[kQuery] =
-      Strided(call, "query", query, out->element_type(), {p.beams, p.rows, p.heads, p.dim});
-  p.operands[kKey] = Strided(call, "key", key, key.element_type(), stored);
-  p.operands[kValue] = Strided(call, "value", value, key.element_type(), stored);
-  p.operands[kTable] = Strided(call, "table", table, ffi::S32, {p.beams, p.capacity});
-  p.operands[kLength] = Strided(call, "length", length, ffi::S32, {});
-  p.operands[kValid] = Strided(call, "valid", valid, ffi::PRED, {p.beams});
+      ReadStrided(call, "query", query, out->element_type(), {p.beams, p.rows, p.heads, p.dim});
+  p.operands[kKey] = ReadStrided(call, "key", key, key.element_type(), stored);
+  p.operands[kValue] = ReadStrided(call, "value", value, key.element_type(), stored);
+  p.operands[kTable] = ReadStrided(call, "table", table, ffi::S32, {p.beams, p.capacity});
+  p.operands[kLength] = ReadStrided(call, "length", length, ffi::S32, {});
+  p.operands[kValid] = ReadStrided(call, "valid", valid, ffi::PRED, {p.beams});
   p.operands[kBias] = ReadScores(call, "bias", bias, ffi::F32, p, p.bias);
   p.operands[kMask] = ReadScores(call, "mask", mask, ffi::PRED, p, p.mask);
   return call.Run(

@@ -31,7 +31,7 @@ enum Role {
 };
 
 // An operand, and the bytes between its sources along each batch axis: 0 where they share it.
-struct Batched {
+struct Strided {
   const void* data;
   uint64_t strides[kMostBatchAxes];
 };
@@ -43,7 +43,7 @@ struct ScoreStrides {
 };
 
 struct Problem {
-  Batched operands[kOperands];
+  Strided operands[kOperands];
   ScoreStrides bias, mask;
   void* out;  // [sources, beams, rows, heads, dim]
 

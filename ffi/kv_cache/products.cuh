@@ -74,7 +74,7 @@ class HalfProducts {
     return reinterpret_cast<const uint16_t*>(x);
   }
 
-  const int lane_ = threadIdx.x % kWarpSize;
+  const int lane_ = Lane();
   uint32_t query_[kDim / 8];
 };
 
@@ -137,7 +137,7 @@ class FloatProducts {
     for (int j = 0; j < 4; ++j) sum[j] += term[j];
   }
 
-  const int g_ = threadIdx.x % kWarpSize / 4, t_ = threadIdx.x % 4;
+  const int g_ = Line(), t_ = threadIdx.x % 4;
   float query_[kDim / 4];
 };
 

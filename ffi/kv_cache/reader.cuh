@@ -112,7 +112,7 @@ class Reader {
   }
 
   const Problem& p_;
-  const int lane_ = threadIdx.x % kWarpSize;
+  const int lane_ = Lane();
   const char *key_, *value_;
   int first_[2], last_[2];  // The windows of the lane's two queries.
 };

@@ -104,6 +104,11 @@ template <typename T>
 struct alignas(4 * sizeof(T)) FourWeights {
   Pair<T> low, high;
 
+  __device__ static FourWeights Load(const FourWeights* from) {
+    using Bits = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
+    return __builtin_bit_cast(FourWeights, __ldg(reinterpret_cast<const Bits*>(from)));
+  }
+
   __device__ static FourWeights Round(const Floats<4>& x) {
     return {Pair<T>::Round(x[0], x[1]), Pair<T>::Round(x[2], x[3])};
   }

@@ -112,7 +112,9 @@ ffi::Error HandleBackward(cudaStream_t stream, Buffer query, Buffer key, Buffer 
       call.Output<float>("the position's gradient", *position_gradient, ffi::F32,
                          {p.query_height, p.query_width, p.heads, 2})};
   if (call.ok() && key_gradient->element_count() == 0) return ffi::Error::Success();
-  call.Require(std::ssize(BytesOf(*workspace)) >= PlaneBytes(p.key_pixels(), p.depth), "workspace",
+  call.Require(std::max(p.query_pixels(), p.key_pixels()) <= INT_MAX / std::max(p.heads, 1),
+               "query or key", "has 2^31 or more vectors in one example");
+  call.Require(std::ssize(BytesOf(*workspace)) >= PlaneBytes(p), "workspace",
                "is too small for one head of one example");
   return call.Run([&] { return Backward(p, cotangents, gradients, BytesOf(*workspace), stream); });
 }

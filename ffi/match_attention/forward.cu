@@ -1,10 +1,6 @@
 // The forward pass in one launch. A block scores its tile's windows, turns the scores into weights
 // in shared memory, and blends the values.
 
-#include <algorithm>
-#include <bit>
-#include <climits>
-
 #include "common/launch.cuh"
 #include "match_attention/dispatch.cuh"
 #include "match_attention/softmax.cuh"
@@ -21,17 +17,12 @@ __global__ void __launch_bounds__(kThreads, 8)
   Site<T>* sites = DynamicShared<Site<T>>();
   float* table = reinterpret_cast<float*>(sites + tiling.sites);
 
-  const uint32_t head_groups = problem.heads >> tiling.head_bits;
-  const uint32_t tiles = tiling.across * tiling.down;
-  const int first_head = blockIdx.x % head_groups << tiling.head_bits;
-  const uint32_t tile = blockIdx.x / head_groups % tiles;
-  const uint32_t example = blockIdx.x / head_groups / tiles;
-
   const bool has_site = threadIdx.x < tiling.sites;
   Match match;
   if (has_site) {
-    match = FindMatch(problem, tiling, example, tile, first_head, threadIdx.x);
-    sites[threadIdx.x] = Site<T>::Of(problem, example, match);
+    const Place place = tiling.PlaceOf(threadIdx.x);
+    match = FindMatch(problem, place);
+    sites[threadIdx.x] = Site<T>::Of(problem, place.example, match);
   }
   __syncthreads();
 
@@ -73,17 +64,9 @@ __global__ void __launch_bounds__(kThreads, 8)
 
 template <typename T, Similarity kSimilarity>
 cudaError_t LaunchForward(const Problem& problem, const Results& results, cudaStream_t stream) {
-  const int lanes = LanesPerSite<T>(problem);
-  // Enough adjacent heads that eight lanes read a whole cache line, and so use every bank once.
-  const int head_bits = std::countr_zero(static_cast<unsigned>(problem.heads | 8 / lanes));
-  // A few chunks for each thread: larger tiles push each other's keys out of L1.
-  const unsigned sites =
-      std::clamp(4 * kThreads * Chunk<T>::kSize / problem.depth, kWarpSize, kThreads);
-  const Tiling tiling = MakeTiling<T>(problem, std::bit_width(sites) - 1, head_bits, lanes);
-  const int64_t blocks =
-      problem.batch.size * tiling.across * tiling.down * (problem.heads >> head_bits);
-  if (blocks > INT_MAX) return cudaErrorInvalidConfiguration;
-  const Grid grid{static_cast<unsigned>(blocks), kThreads,
+  const Planes all{0, static_cast<int>(problem.batch.size), 0, problem.heads};
+  const Tiling tiling = MakeTiling<T>(problem, all, MostSites<T>(problem));
+  const Grid grid{tiling.Blocks(), kThreads,
                   tiling.sites * (sizeof(Site<T>) + Window<false>(problem).stride * sizeof(float))};
   const bool is_default = problem.window_width() == 4 && problem.window_height() == 4;
   return Launch(

@@ -49,10 +49,10 @@ struct Gradients {
   float* position;
 };
 
-// A plane is one head of one example. The backward pass sums the key and value gradients in
-// float32, in as many planes at a time as its workspace holds.
-inline int64_t PlaneBytes(int64_t key_pixels, int64_t depth) {
-  return 2 * key_pixels * depth * sizeof(float);
+// A plane is one head of one example. The backward pass takes as many planes at a time as its
+// workspace holds. ledger.cuh lays these bytes out.
+inline int64_t PlaneBytes(const Problem& problem) {
+  return problem.query_pixels() * (8 * problem.window_size() + 4) + 8 * problem.key_pixels() + 12;
 }
 
 cudaError_t Forward(const Problem& problem, const Results& results, cudaStream_t stream);

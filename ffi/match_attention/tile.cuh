@@ -3,8 +3,12 @@
 
 #pragma once
 
+#include <algorithm>
+#include <bit>
+#include <climits>
 #include <cstdint>
 
+#include "common/warp.cuh"
 #include "match_attention/chunk.cuh"
 #include "match_attention/problem.h"
 
@@ -23,42 +27,105 @@ struct Divisor {
   __device__ uint32_t Divide(uint32_t dividend) const { return __umulhi(2 * dividend, inverse); }
 };
 
-// What a launcher works out for its kernel. Within a tile, sites count heads first, then x, then y.
-struct Tiling {
+// Shares the calls `visit(row, column)` of a rows x columns range among the block's threads.
+template <typename Visit>
+__device__ void ForEachInBlock(unsigned rows, Divisor columns, Visit visit) {
+#pragma unroll 1
+  for (unsigned i = threadIdx.x; i < rows * columns.value; i += blockDim.x) {
+    const unsigned row = columns.Divide(i);
+    visit(row, i - row * columns.value);
+  }
+}
+
+// Some heads of some examples.
+struct Planes {
+  int first_example, examples, first_head, heads;
+
+  int64_t count() const { return int64_t{examples} * heads; }
+  __device__ int IndexOf(int example, int head) const {
+    return (example - first_example) * heads + head - first_head;
+  }
+};
+
+struct Place {
+  int example, head, x, y;
+};
+
+// Shares a grid of pixels among blocks. Sites in a tile, and tiles, count heads first, then x,
+// then y.
+struct Tiles {
+  Planes planes;
   int sites;
-  int head_bits, x_bits, y_bits;  // Logarithms of the tile's sides.
-  uint32_t across, down;          // Tiles in the query grid.
+  int head_bits, x_bits, y_bits;  // Logarithms of a tile's sides.
+  uint32_t across, down;
+
+  // Takes enough adjacent heads that eight lanes read a whole cache line, and so use every bank
+  // once. `sites` is rounded down to a power of two.
+  static Tiles Over(const Planes& planes, int height, int width, unsigned sites, int lanes) {
+    Tiles tiles{.planes = planes,
+                .sites = static_cast<int>(std::bit_floor(sites)),
+                .head_bits = std::countr_zero(static_cast<unsigned>(planes.heads | 8 / lanes))};
+    for (int bit = tiles.head_bits; 1 << bit < tiles.sites; ++bit) {
+      const bool covers_width = 1 << tiles.x_bits >= width;
+      const bool covers_height = 1 << tiles.y_bits >= height;
+      const bool taller = !covers_height && (covers_width || tiles.y_bits < tiles.x_bits);
+      ++(taller ? tiles.y_bits : tiles.x_bits);
+    }
+    tiles.across = CeilDiv(width, 1 << tiles.x_bits);
+    tiles.down = CeilDiv(height, 1 << tiles.y_bits);
+    return tiles;
+  }
+
+  // Too many blocks make a grid that the runtime refuses.
+  unsigned Blocks() const {
+    return std::min<int64_t>((planes.count() >> head_bits) * across * down, UINT_MAX);
+  }
+
+  // A site of this block's tile, which may overhang the grid.
+  __device__ Place PlaceOf(int site) const {
+    const uint32_t head_groups = planes.heads >> head_bits;
+    const uint32_t tile = blockIdx.x / head_groups, row = tile / across;
+    const auto join = [&](uint32_t outer, int shift, int bits) -> int {
+      return outer << bits | (site >> shift & ((1 << bits) - 1));
+    };
+    return {planes.first_example + static_cast<int>(row / down),
+            planes.first_head + join(blockIdx.x % head_groups, 0, head_bits),
+            join(tile % across, head_bits, x_bits), join(row % down, head_bits + x_bits, y_bits)};
+  }
+};
+
+// Tiles of queries, and what a launcher works out about their windows.
+struct Tiling : Tiles {
   Divisor chunks;                 // In a feature vector.
   int lanes;                      // That score one site together: 2, 4 or 8.
   int64_t steps[kMaxWindowSize];  // Bytes from a window's first key to each of its keys.
 };
-
-template <typename T>
-Tiling MakeTiling(const Problem& problem, int site_bits, int head_bits, int lanes) {
-  Tiling tiling{.sites = 1 << site_bits, .head_bits = head_bits};
-  for (int bit = head_bits; bit < site_bits; ++bit) {
-    const bool covers_width = 1 << tiling.x_bits >= problem.query_width;
-    const bool covers_height = 1 << tiling.y_bits >= problem.query_height;
-    const bool taller = !covers_height && (covers_width || tiling.y_bits < tiling.x_bits);
-    ++(taller ? tiling.y_bits : tiling.x_bits);
-  }
-  tiling.across = CeilDiv(problem.query_width, 1 << tiling.x_bits);
-  tiling.down = CeilDiv(problem.query_height, 1 << tiling.y_bits);
-  tiling.chunks = Divisor::Of(problem.depth / Chunk<T>::kSize);
-  tiling.lanes = lanes;
-  for (int key = 0; key < problem.window_size(); ++key) {
-    const int64_t row = key / problem.window_width(), column = key % problem.window_width();
-    tiling.steps[key] =
-        (row * problem.key_width + column) * problem.heads * problem.depth * int64_t{sizeof(T)};
-  }
-  return tiling;
-}
 
 // The lanes that score a site: as many as have a chunk each, up to a cache line's worth.
 template <typename T>
 int LanesPerSite(const Problem& problem) {
   const int chunks = problem.depth / Chunk<T>::kSize;
   return chunks >= 8 && chunks % 8 == 0 ? 8 : chunks > 2 ? 4 : 2;
+}
+
+// A few chunks for each thread: larger tiles push each other's keys out of L1.
+template <typename T>
+int MostSites(const Problem& problem) {
+  return 4 * kThreads * Chunk<T>::kSize / problem.depth;
+}
+
+template <typename T>
+Tiling MakeTiling(const Problem& problem, const Planes& planes, int sites) {
+  sites = std::clamp(sites, kWarpSize, kThreads);
+  const int lanes = LanesPerSite<T>(problem);
+  Tiling tiling{Tiles::Over(planes, problem.query_height, problem.query_width, sites, lanes),
+                Divisor::Of(problem.depth / Chunk<T>::kSize), lanes};
+  for (int key = 0; key < problem.window_size(); ++key) {
+    const int64_t row = key / problem.window_width(), column = key % problem.window_width();
+    tiling.steps[key] =
+        (row * problem.key_width + column) * problem.heads * problem.depth * int64_t{sizeof(T)};
+  }
+  return tiling;
 }
 
 // Vector `index` of an example, in an operand that has `size` vectors of `length` in each.
@@ -89,16 +156,13 @@ struct Match {
   bool exists;
   int64_t own, window;
   Cell x, y;
+
+  __device__ bool HasWindow() const { return exists && !isnan(x.fraction + y.fraction); }
 };
 
-// Reads the position of a site of the tile with the given number.
-__device__ inline Match FindMatch(const Problem& problem, const Tiling& tiling, uint32_t example,
-                                  uint32_t tile, int first_head, int site) {
-  const auto field = [&](int shift, int bits) { return site >> shift & ((1 << bits) - 1); };
-  const int head = first_head + field(0, tiling.head_bits);
-  const int x = (tile % tiling.across << tiling.x_bits) + field(tiling.head_bits, tiling.x_bits);
-  const int y = (tile / tiling.across << tiling.y_bits) +
-                field(tiling.head_bits + tiling.x_bits, tiling.y_bits);
+// Reads the position of a site.
+__device__ inline Match FindMatch(const Problem& problem, const Place& place) {
+  const auto [example, head, x, y] = place;
   if (x >= problem.query_width || y >= problem.query_height) return {};
 
   const int64_t own = (int64_t{y} * problem.query_width + x) * problem.heads + head;

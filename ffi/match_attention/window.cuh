@@ -32,21 +32,17 @@ __device__ const Chunk<T>* KeyOf(const Chunk<T>* window, const Tiling& tiling, i
 }
 
 // Sums four values over `kLanes` lanes and adds them, times `factor`, to four adjacent floats.
-// Each exchange halves the values that a lane carries.
+// Each trade halves the values that a lane carries.
 template <int kLanes>
 __device__ void AddOverLanes(const Floats<4>& x, int lane, float factor, bool overwrite,
                              float* sums) {
-  const auto exchange = [&](float low, float high, int distance) {
-    const bool upper = lane & distance;
-    return (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
-  };
-  const float even = exchange(x[0], x[2], 1), odd = exchange(x[1], x[3], 1);
+  const float even = Trade(x[0], x[2], 1), odd = Trade(x[1], x[3], 1);
   if constexpr (kLanes == 2) {
     float2& pair = reinterpret_cast<float2*>(sums)[lane];
     const float2 old = overwrite ? float2{} : pair;
     pair = {old.x + factor * even, old.y + factor * odd};
   } else {
-    float total = exchange(even, odd, 2);
+    float total = Trade(even, odd, 2);
     if constexpr (kLanes == 8) total += __shfl_xor_sync(kWholeWarp, total, 4);
     float& sum = sums[(lane & 1) * 2 + (lane >> 1 & 1)];
     const bool stores = lane < 4;
@@ -117,16 +113,6 @@ __device__ auto Blend(const Tiling& tiling, Window<kDefault> window, const Chunk
     }
   }
   return sum;
-}
-
-// Shares the calls `visit(row, column)` of a rows x columns range among the block's threads.
-template <typename Visit>
-__device__ void ForEachInBlock(unsigned rows, Divisor columns, Visit visit) {
-#pragma unroll 1
-  for (unsigned i = threadIdx.x; i < rows * columns.value; i += kThreads) {
-    const unsigned row = columns.Divide(i);
-    visit(row, i - row * columns.value);
-  }
 }
 
 }  // namespace jax_ops::match_attention

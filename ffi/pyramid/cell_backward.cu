@@ -8,7 +8,6 @@
 #include "pyramid/access.cuh"
 #include "pyramid/fragments.cuh"
 #include "pyramid/grid.cuh"
-#include "pyramid/lanes.cuh"
 #include "pyramid/stages.h"
 
 namespace jax_ops::pyramid {

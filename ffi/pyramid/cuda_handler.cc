@@ -5,7 +5,6 @@
 // results' cotangents to the operands' gradients and a workspace.
 
 #include <algorithm>
-
 #include <cstdint>
 #include <vector>
 
@@ -38,16 +37,10 @@ struct Options {
 
 using Buffers = std::vector<ffi::AnyBuffer>;
 
-// Describes the buffers from example `first` on, and keeps the first fault that it finds in them.
-class Reader {
+// Describes the buffers from example `first` on. Unlike a Call's, the examples lie along one axis.
+class Reader : public Checks {
  public:
-  Reader(int64_t examples, int64_t first) : examples_(examples), first_(first) {}
-
-  ffi::Error error() const { return error_; }
-
-  void Require(bool holds, const char* operand, const char* fault) {
-    if (!holds && error_.success()) error_ = BadOperand(kName, operand, fault);
-  }
+  Reader(int64_t examples, int64_t first) : Checks(kName), examples_(examples), first_(first) {}
 
   // An operand of `entries` for each example, or for all.
   Batched Operand(const char* name, const ffi::AnyBuffer& buffer, ffi::DataType dtype,
@@ -61,7 +54,7 @@ class Reader {
   Batched Result(const char* name, const ffi::AnyBuffer& buffer, ffi::DataType dtype,
                  int64_t entries, bool needed = true) {
     if (!needed) return {};
-    if (error_.success()) error_ = CheckBuffer(kName, name, buffer, dtype, examples_ * entries);
+    if (ok()) error_ = CheckBuffer(kName, name, buffer, dtype, examples_ * entries);
     const int64_t stride = entries * ffi::ByteWidth(dtype);
     return {Bytes(buffer) + first_ * stride, stride};
   }
@@ -72,7 +65,6 @@ class Reader {
 
  private:
   int64_t examples_, first_;
-  ffi::Error error_;
 };
 
 bool Present(const ffi::AnyBuffer& buffer) { return buffer.element_count() > 0; }
@@ -142,7 +134,7 @@ Step Describe(Reader& reader, const Buffers& operands, const Buffers& results,
   }
 
   const Level &patch = step.levels[kPatch], &coarse = step.levels[kCoarse];
-  if (patch.height == 0 || reader.error().failure()) return step;
+  if (patch.height == 0 || !reader.ok()) return step;
   Link& link = step.link;
   link = {patch.height / coarse.height, options.tiled, options.writes_link};
   reader.Require(

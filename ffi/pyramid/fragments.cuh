@@ -17,7 +17,6 @@ namespace jax_ops::pyramid {
 // A warp works on this many cells, channels and ranks at a time.
 inline constexpr int kTileCells = 32, kTileChannels = 32, kTileRanks = 8;
 
-__device__ inline int Line() { return threadIdx.x % kWarpSize / 4; }
 __device__ inline int Slot() { return threadIdx.x % 4; }
 
 // `low` pairs each entry with its rest in bfloat16, crosswise in a left and a right factor, so that

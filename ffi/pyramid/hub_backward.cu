@@ -7,7 +7,6 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
-#include "pyramid/lanes.cuh"
 #include "pyramid/staging.cuh"
 
 namespace jax_ops::pyramid {
@@ -77,7 +76,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 3)
 
   const HubProduct &read = products.sides[0], &write = products.sides[1];
   const int rank = read.rank, padded = Padded(rank), channels = read.channels;
-  const int warp = WarpIndex(), lane = threadIdx.x % kWarpSize;
+  const int warp = WarpIndex(), lane = Lane();
   const CellTile tile(blockIdx.x * kWarps + warp, products.cells(kPatch), products.cells(kCoarse));
   // Where both are on, the read has the write's query, and weights if the write has.
   const HubRoute& inputs = (read.routes[tile.level].cells ? read : write).routes[tile.level];

@@ -91,7 +91,7 @@ __global__ void __maxnreg__(96)
                          tile / hub_tiles % rank_tiles * kTileRanks,
                          tile / hub_tiles / rank_tiles * kTileChannels};
   const int warp = WarpIndex(), member = warp % team_warps, team = warp / team_warps;
-  const int teams = blockDim.x / kWarpSize / team_warps, lane = threadIdx.x % kWarpSize;
+  const int teams = blockDim.x / kWarpSize / team_warps, lane = Lane();
 
   const int patch_stages = CeilDiv(product.routes[kPatch].cells, kStagedCells);
   const int stages = patch_stages + CeilDiv(product.routes[kCoarse].cells, kStagedCells);

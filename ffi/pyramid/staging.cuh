@@ -68,7 +68,7 @@ struct CellTile {
 // `to` is the warp's own [hub][cell].
 __device__ inline void StageWeights(float (*to)[kTileCells], const HubProduct& product,
                                     const Batched& weights, const CellTile& tile, int first_hub) {
-  const int lane = threadIdx.x % kWarpSize, cell = min(tile.first + lane, tile.cells - 1);
+  const int lane = Lane(), cell = min(tile.first + lane, tile.cells - 1);
   Floats quads[kStagedHubs / 4];
 #pragma unroll
   for (int i = 0; i < kStagedHubs / 4; ++i) {

@@ -14,7 +14,7 @@ from jax_ops._primitive import Arrays, Kernel
 
 _CORE_RANK = 4
 # The backward pass takes this much workspace at most, unless a single head needs more.
-_WORKSPACE_BYTES = 2**27
+_WORKSPACE_BYTES = 160 * 2**20
 
 
 def result_types(
@@ -73,10 +73,13 @@ def _forward(*operands: Array, **options: Any) -> Arrays:
     return jax.ffi.ffi_call("jax_ops_match_attention", results)(*operands, **_attributes(**options))
 
 
-def _workspace(key: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    """Room for float32 key and value gradients of some planes, each one head of one example."""
-    *batch, height, width, heads, depth = key.shape
-    plane_bytes = 2 * height * width * depth * 4
+def _workspace(
+    query: jax.ShapeDtypeStruct, key: jax.ShapeDtypeStruct, radius: tuple[int, int]
+) -> jax.ShapeDtypeStruct:
+    """Room for the ledger of some planes, each one head of one example."""
+    *batch, height, width, heads, _ = query.shape
+    query_bytes = 8 * math.prod(window_shape(radius)) + 4
+    plane_bytes = height * width * query_bytes + 8 * math.prod(key.shape[-4:-2]) + 12
     planes, at_once = math.prod(batch) * heads, max(_WORKSPACE_BYTES // plane_bytes, 1)
     if not jax.export.is_symbolic_dim(planes):
         at_once = min(at_once, planes)
@@ -85,9 +88,8 @@ def _workspace(key: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 
 def _backward(*operands: Array, **options: Any) -> Arrays:
     gradients = _with_full_batch(operands)[:4]
-    call = jax.ffi.ffi_call(
-        "jax_ops_match_attention_backward", [*gradients, _workspace(key=gradients[1])]
-    )
+    workspace = _workspace(gradients[0], gradients[1], options["radius"])
+    call = jax.ffi.ffi_call("jax_ops_match_attention_backward", [*gradients, workspace])
     return call(*operands, **_attributes(**options))[:4]
 
 

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from benchmarks.block_diffusion.parts import difference
+from benchmarks.agreement import difference
 from benchmarks.block_diffusion.rows import ROWS, Sizes
 
 SMALL = Sizes(key_heads=1, value_heads=2, head_width=4, experts=20, width=8, hidden=4, vocab=50)

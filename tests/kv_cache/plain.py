@@ -15,11 +15,6 @@ class CopyingCache:
     capacity: int
     start: int = 0
 
-    @classmethod
-    def of(cls, cache):
-        key, value, visible = (np.asarray(x)[:, : int(cache.length)] for x in cache.contents())
-        return cls(key, value, visible, cache.capacity, int(cache.position - cache.length))
-
     @property
     def length(self):
         return self.key.shape[1]

@@ -4,13 +4,14 @@ import functools
 
 import jax
 
-from benchmarks.kv_cache import attention, beam_step, common
+from benchmarks.agreement import difference
+from benchmarks.kv_cache import attention, beam_step
 
 
 def test_attention():
     contenders = attention.contenders(attention.Row("small", 2, 3, 5, 7, 4, 2, 8))
     results = (jax.jit(f)(*xs) for f, xs in (contenders["reference"], contenders["XLA"]))
-    assert common.difference(*results) < 2**-6
+    assert difference(*results) < 2**-6
 
 
 def test_beam_step():
@@ -20,4 +21,4 @@ def test_beam_step():
         for name, contender in beam_step.CONTENDERS.items()
         if "cuDNN" not in name
     )
-    assert max(common.difference(peer, ours) for peer in peers) < 2**-6
+    assert max(difference(peer, ours) for peer in peers) < 2**-6

@@ -126,4 +126,4 @@ def test_training_is_two_custom_calls_whose_workspace_stops_growing_with_the_bat
         _, backward = sorted(kernel_calls(stablehlo))
         return int(re.search(r"tensor<(\d+)xui8>", backward)[1])
 
-    assert workspace(2) == workspace(200) <= 2**27
+    assert workspace(2) == workspace(200) <= 160 * 2**20

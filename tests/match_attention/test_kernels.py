@@ -54,14 +54,29 @@ def test_smooth_positions(rng, dtype, similarity, depth, radius):
     check(rng, in_dtype(dtype, operands), radius=radius, similarity=similarity)
 
 
-@pytest.mark.parametrize("layout", ["scattered", "one place", "32 apart"])
-def test_windows_that_a_tile_must_tell_apart_or_merge(rng, layout):
-    operands = plain.draw(rng, (16, 17), (70, 101), heads=1, depth=32)
-    shape = operands[3].shape
-    if layout != "scattered":
-        spread = 32 * rng.integers(0, 3, shape) if layout == "32 apart" else 0
-        operands[3] = np.float32(rng.uniform(2, 3, shape) + spread)
-    check(rng, operands)
+def test_scattered_positions_on_a_wide_key_grid(rng):
+    check(rng, plain.draw(rng, (16, 17), (70, 601), heads=1, depth=32))
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [("float16", 8), ("bfloat16", 24), ("float32", 256)])
+def test_keys_with_few_queries_beside_keys_with_thousands(rng, dtype, depth):
+    operands = plain.draw(rng, (50, 120), (12, 40), heads=2, depth=depth)
+    position = operands[3]
+    position[:40] = rng.uniform(2, 3, position[:40].shape)
+    position[40:45, ..., 0] = 1000
+    check(rng, in_dtype(dtype, operands), radius=(1, 0))
+
+
+def test_more_crowded_keys_than_blocks(rng):
+    check(rng, plain.draw(rng, (160, 160), (40, 40), heads=2, depth=8))
+
+
+def test_no_query_has_a_window(rng):
+    operands = plain.draw(rng, (3, 4), (5, 6), heads=2, depth=8)
+    operands[3][:] = np.nan
+    function = operator(implementation="cuda")
+    _, gradients = with_gradients(function)(operands, draw_cotangents(rng, function, operands))
+    assert not any(x.any() for x in gradients)
 
 
 @pytest.mark.parametrize("queries", [(1, 300), (300, 1), (1, 1)])
@@ -74,10 +89,11 @@ def test_operands_shared_along_different_axes(rng):
     check(rng, [plain.draw(rng, (3, 4), (5, 6), 2, 8, b)[i] for i, b in enumerate(batches)])
 
 
-@pytest.mark.parametrize("planes", [0, 4])
+@pytest.mark.parametrize("planes", [0, 2, 7])
 def test_more_heads_than_the_workspace_holds(rng, monkeypatch, planes):
     keys = (11, 12 + planes)  # No other test has lowered these shapes.
-    monkeypatch.setattr(kernels, "_WORKSPACE_BYTES", planes * keys[0] * keys[1] * 16 * 8)
+    # A plane takes about 12,000 bytes.
+    monkeypatch.setattr(kernels, "_WORKSPACE_BYTES", planes * 12_800)
     check(rng, in_dtype("float16", plain.draw(rng, (9, 9), keys, 3, 16, batch=(3,))))
 
 

@@ -81,6 +81,5 @@ def alone():
 def test_a_split_batch_has_the_single_device_loss_and_is_never_gathered(alone, train):
     for split in train():
         assert split["loss"] == pytest.approx(alone["loss"], rel=1e-5)
-        # The gradient jumps at each ReLU's corner, and rounding can carry an input across one.
-        assert split["moments"] == pytest.approx(alone["moments"], rel=1e-2, abs=1e-8)
+        assert split["moments"] == pytest.approx(alone["moments"], rel=1e-4, abs=1e-8)
         assert split["calls"] == ["all-reduce", "jax_ops_eigh"]

@@ -71,7 +71,7 @@ class Mailbox {
     const int begin = rank_ * share, end = min(begin + share, quads);
     // Spare lanes split the ranks between them.
     int per_warp = kWarpSize;
-    const int warps = blockDim.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+    const int warps = blockDim.x / kWarpSize, lane = Lane();
     while (per_warp > 1 && per_warp / 2 * warps >= share) per_warp /= 2;
     const int shift = __ffs(per_warp) - 1;
     for (int first = begin + warp * per_warp; first < end; first += warps * per_warp) {

@@ -75,7 +75,6 @@ class Block {
   __device__ Quad<float>* NextRow() const { return Shared<Quad<float>>(layout_.row); }
 
   __device__ int Team() const { return kTeam ? leg_.team : 1; }
-  __device__ static int Lane() { return threadIdx.x % kWarpSize; }
 
   // How many of this block's tiles a leading submatrix has.
   __device__ int OwnTiles(int size) const {

@@ -9,19 +9,9 @@
 
 namespace jax_ops::eigh::reduction {
 
-// Adds four values over the four lanes that differ in two bits. Each lane gets one of the sums.
-template <int kHighBit, int kLowBit>
-__device__ float FoldQuad(const Quad<float>& x, int lane) {
-  const auto fold = [&](int bit, float first, float second) {
-    return (lane & bit ? second : first) +
-           __shfl_xor_sync(kWholeWarp, lane & bit ? first : second, bit);
-  };
-  return fold(kLowBit, fold(kHighBit, x[0], x[2]), fold(kHighBit, x[1], x[3]));
-}
-
-// Which sum that is.
-template <int kHighBit, int kLowBit>
-__device__ int FoldedIndex(int lane) {
+// Which sum SumAndDeal gives a lane.
+template <int kLowBit, int kHighBit>
+__device__ int DealtIndex(int lane) {
   return (lane & kHighBit ? 2 : 0) + (lane & kLowBit ? 1 : 0);
 }
 
@@ -34,10 +24,10 @@ struct TileProduct {
     const TileShare share(lane);
     const auto halved = Quad<float>::Of(
         [&](int c) { return columns[0][c] + __shfl_xor_sync(kWholeWarp, columns[1][c], 16); });
-    const float row_sum = FoldQuad<4, 1>(rows, lane), column_sum = FoldQuad<8, 2>(halved, lane);
-    (partial_sums + share.row + FoldedIndex<4, 1>(lane))[place.row_sums] = row_sum;
+    const float row_sum = SumAndDeal<1, 4>(rows), column_sum = SumAndDeal<2, 8>(halved);
+    (partial_sums + share.row + DealtIndex<1, 4>(lane))[place.row_sums] = row_sum;
     if (place.top != place.left)
-      (partial_sums + share.columns[0] + FoldedIndex<8, 2>(lane))[place.column_sums] = column_sum;
+      (partial_sums + share.columns[0] + DealtIndex<2, 8>(lane))[place.column_sums] = column_sum;
   }
 };
 
