@@ -10,10 +10,9 @@
 namespace jax_ops::match_attention {
 
 cudaError_t Backward(const Problem& problem, const Cotangents& cotangents,
-                     const Gradients& gradients, std::span<std::byte> workspace,
-                     cudaStream_t stream) {
-  const int at_once = std::min(std::ssize(workspace) / PlaneBytes(problem),
-                               INT_MAX / std::max(problem.query_pixels(), problem.key_pixels()));
+                     const Gradients& gradients, const Workspace& workspace, cudaStream_t stream) {
+  const int at_once =
+      std::min(workspace.planes, INT_MAX / std::max(problem.query_pixels(), problem.key_pixels()));
   // Whole examples, or else a power of two of heads, which tiles can take side by side.
   const int examples = std::max(at_once / problem.heads, 1);
   const int heads = at_once < problem.heads ? std::bit_floor<unsigned>(at_once) : problem.heads;
@@ -23,7 +22,7 @@ cudaError_t Backward(const Problem& problem, const Cotangents& cotangents,
       const Planes planes{static_cast<int>(example),
                           std::min<int>(examples, problem.batch.size - example), head,
                           std::min(heads, problem.heads - head)};
-      const Ledger ledger = Ledger::In(workspace.data(), problem, planes);
+      const Ledger ledger = Ledger::In(workspace, problem, planes);
       JAX_OPS_CUDA_TRY(ReserveSlots(problem, ledger, stream));
       JAX_OPS_CUDA_TRY(QueryGradients(problem, cotangents, gradients, ledger, stream));
       JAX_OPS_CUDA_TRY(KeyGradients(problem, cotangents, gradients, ledger, stream));

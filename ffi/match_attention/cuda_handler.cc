@@ -90,7 +90,8 @@ ffi::Error HandleBackward(cudaStream_t stream, Buffer query, Buffer key, Buffer 
                           Buffer position, Buffer cotangent, ffi::RemainingArgs rest,
                           ffi::Result<Buffer> query_gradient, ffi::Result<Buffer> key_gradient,
                           ffi::Result<Buffer> value_gradient, ffi::Result<Buffer> position_gradient,
-                          ffi::ResultBufferR1<ffi::U8> workspace, ffi::Dictionary options) {
+                          ffi::ResultBufferR2<ffi::F32> factors,
+                          ffi::ResultBufferR2<ffi::U32> indices, ffi::Dictionary options) {
   Call call(kName, *query_gradient, kCoreRank);
   const Problem p = Describe(call, query, key, value, position, options);
   const ffi::DataType dtype = query.element_type();
@@ -114,9 +115,12 @@ ffi::Error HandleBackward(cudaStream_t stream, Buffer query, Buffer key, Buffer 
   if (call.ok() && key_gradient->element_count() == 0) return ffi::Error::Success();
   call.Require(std::max(p.query_pixels(), p.key_pixels()) <= INT_MAX / std::max(p.heads, 1),
                "query or key", "has 2^31 or more vectors in one example");
-  call.Require(std::ssize(BytesOf(*workspace)) >= PlaneBytes(p), "workspace",
-               "is too small for one head of one example");
-  return call.Run([&] { return Backward(p, cotangents, gradients, BytesOf(*workspace), stream); });
+  const Workspace workspace{std::min(factors->dimensions()[0], indices->dimensions()[0]),
+                            factors->typed_data(), indices->typed_data()};
+  call.Require(workspace.planes > 0 && factors->dimensions()[1] >= Workspace::FactorsPerPlane(p) &&
+                   indices->dimensions()[1] >= Workspace::IndicesPerPlane(p),
+               "workspace", "is too small for one head of one example");
+  return call.Run([&] { return Backward(p, cotangents, gradients, workspace, stream); });
 }
 
 auto BindOperands() {
@@ -144,6 +148,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(MatchAttentionBackwardCuda, jax_ops::match_attenti
                                   .Ret<xla::ffi::AnyBuffer>()
                                   .Ret<xla::ffi::AnyBuffer>()
                                   .Ret<xla::ffi::AnyBuffer>()
-                                  .Ret<xla::ffi::BufferR1<xla::ffi::U8>>()
+                                  .Ret<xla::ffi::BufferR2<xla::ffi::F32>>()
+                                  .Ret<xla::ffi::BufferR2<xla::ffi::U32>>()
                                   .Attrs(),
                               {xla::ffi::Traits::kCmdBufferCompatible});

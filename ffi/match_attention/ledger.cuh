@@ -7,7 +7,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cstddef>
 #include <cstdint>
 
 #include "match_attention/problem.h"
@@ -40,13 +39,12 @@ struct Ledger {
   uint32_t* bounds;
   Counters* counters;
 
-  static Ledger In(std::byte* workspace, const Problem& problem, const Planes& planes) {
+  static Ledger In(const Workspace& workspace, const Problem& problem, const Planes& planes) {
     Ledger ledger{.planes = planes,
                   .slots = static_cast<uint32_t>(planes.count() * problem.query_pixels()),
                   .keys = static_cast<uint32_t>(planes.count() * problem.key_pixels()),
-                  .factors = reinterpret_cast<Factors*>(workspace)};
-    ledger.queries =
-        reinterpret_cast<uint32_t*>(ledger.factors + int64_t{ledger.slots} * problem.window_size());
+                  .factors = reinterpret_cast<Factors*>(workspace.factors),
+                  .queries = workspace.indices};
     ledger.crowded = ledger.queries + ledger.slots;
     ledger.bounds = ledger.crowded + ledger.keys;
     ledger.counters = reinterpret_cast<Counters*>(ledger.bounds + ledger.keys);

@@ -4,9 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "common/batch.h"
 #include "common/portable.h"
@@ -49,16 +47,23 @@ struct Gradients {
   float* position;
 };
 
-// A plane is one head of one example. The backward pass takes as many planes at a time as its
-// workspace holds. ledger.cuh lays these bytes out.
-inline int64_t PlaneBytes(const Problem& problem) {
-  return problem.query_pixels() * (8 * problem.window_size() + 4) + 8 * problem.key_pixels() + 12;
-}
+// Room for the ledger of ledger.cuh. A plane is one head of one example.
+struct Workspace {
+  int64_t planes;
+  float* factors;
+  uint32_t* indices;
+
+  static int64_t FactorsPerPlane(const Problem& p) {
+    return 2 * p.query_pixels() * p.window_size();
+  }
+  static int64_t IndicesPerPlane(const Problem& p) {
+    return p.query_pixels() + 2 * p.key_pixels() + 3;
+  }
+};
 
 cudaError_t Forward(const Problem& problem, const Results& results, cudaStream_t stream);
 
 cudaError_t Backward(const Problem& problem, const Cotangents& cotangents,
-                     const Gradients& gradients, std::span<std::byte> workspace,
-                     cudaStream_t stream);
+                     const Gradients& gradients, const Workspace& workspace, cudaStream_t stream);
 
 }  // namespace jax_ops::match_attention

@@ -75,21 +75,27 @@ def _forward(*operands: Array, **options: Any) -> Arrays:
 
 def _workspace(
     query: jax.ShapeDtypeStruct, key: jax.ShapeDtypeStruct, radius: tuple[int, int]
-) -> jax.ShapeDtypeStruct:
-    """Room for the ledger of some planes, each one head of one example."""
+) -> list[jax.ShapeDtypeStruct]:
+    """The factors and indices of some planes, each one head of one example.
+
+    As two arrays, they fit more easily into buffers that XLA has idle.
+    """
     *batch, height, width, heads, _ = query.shape
-    query_bytes = 8 * math.prod(window_shape(radius)) + 4
-    plane_bytes = height * width * query_bytes + 8 * math.prod(key.shape[-4:-2]) + 12
-    planes, at_once = math.prod(batch) * heads, max(_WORKSPACE_BYTES // plane_bytes, 1)
+    factors = 2 * height * width * math.prod(window_shape(radius))
+    indices = height * width + 2 * math.prod(key.shape[-4:-2]) + 3
+    planes, at_once = math.prod(batch) * heads, max(_WORKSPACE_BYTES // 4 // (factors + indices), 1)
     if not jax.export.is_symbolic_dim(planes):
         at_once = min(at_once, planes)
-    return jax.ShapeDtypeStruct((at_once * plane_bytes,), jnp.uint8)
+    return [
+        jax.ShapeDtypeStruct((at_once, factors), jnp.float32),
+        jax.ShapeDtypeStruct((at_once, indices), jnp.uint32),
+    ]
 
 
 def _backward(*operands: Array, **options: Any) -> Arrays:
     gradients = _with_full_batch(operands)[:4]
     workspace = _workspace(gradients[0], gradients[1], options["radius"])
-    call = jax.ffi.ffi_call("jax_ops_match_attention_backward", [*gradients, workspace])
+    call = jax.ffi.ffi_call("jax_ops_match_attention_backward", [*gradients, *workspace])
     return call(*operands, **_attributes(**options))[:4]
 
 

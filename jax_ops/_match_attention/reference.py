@@ -50,6 +50,9 @@ def attend(
         scores = -scale * jnp.sum(difference * jnp.sign(difference), axis=-1)
     else:
         scores = scale * jnp.sum(queries * windows(key), axis=-1)
+    if radius == (0, 0):
+        # A softmax over one key is constant, but its derivative would leave rounding errors.
+        scores = lax.stop_gradient(scores)
 
     # The four sub-windows lie along a new first axis.
     down, right = np.indices((2, 2)).reshape(2, 4, 1, 1, 1, 1)

@@ -124,6 +124,8 @@ def test_training_is_two_custom_calls_whose_workspace_stops_growing_with_the_bat
         stablehlo = lowered_for("cuda", backward_of(), *operands.values())
         assert "gather" not in stablehlo
         _, backward = sorted(kernel_calls(stablehlo))
-        return int(re.search(r"tensor<(\d+)xui8>", backward)[1])
+        arrays = re.findall(r"tensor<(\d+)x(\d+)x(?:f|ui)32>", backward)
+        assert len(arrays) == 2
+        return sum(4 * int(planes) * int(words) for planes, words in arrays)
 
     assert workspace(2) == workspace(200) <= 160 * 2**20
