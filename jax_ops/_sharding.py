@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jax_ops._batch import batch_shape
+
 
 def batch_axes(types: Sequence[Any], rank: int) -> tuple[tuple[int, ...], list[Any]]:
     """The broadcast sizes of the first `rank` axes, and the mesh axes that they are split over."""
-    sizes = jnp.broadcast_shapes(*(t.shape[:rank] for t in types))
+    sizes = batch_shape(types, rank)
     specs = [(*t.sharding.spec, *[None] * rank) for t in types]
     return sizes, [next(filter(None, (s[axis] for s in specs)), None) for axis in range(rank)]
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_ops._arguments import as_array
 from jax_ops._eigh import spectral
 from jax_ops._eigh.primitive import decompose
 from jax_ops._eigh.reference import Triangle, fix_signs
@@ -110,9 +110,7 @@ def matrix_function(
 
 
 def _as_matrices(name: str, a: ArrayLike) -> Array:
-    if not (isinstance(a, Array | np.ndarray) or hasattr(a, "__jax_array__")):
-        raise TypeError(f"{name}: a is {type(a).__name__}, expected an array")
-    a = jnp.asarray(a)
+    a = as_array(f"{name}: a", a)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ValueError(f"{name}: a has shape {a.shape}, expected [..., n, n]")
     if jnp.issubdtype(a.dtype, jnp.inexact):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_ops._arguments import require_type
 from jax_ops._kv_cache import checks
 from jax_ops._kv_cache.cache import KVCache
 from jax_ops._kv_cache.kernels import NO_LIMIT
@@ -43,8 +44,7 @@ def cached_attention(
     Returns:
         An array like `query`. Rows that see nothing are zero, and those not `cache.valid` are NaN.
     """
-    if not isinstance(cache, KVCache):
-        raise TypeError(f"cached_attention: cache is {type(cache).__name__}, expected a KVCache")
+    require_type("cached_attention: cache", cache, KVCache)
     kv_heads, dim = cache._key.shape[-2:]
     shape = (cache._batch, "rows", "heads", dim)
     query = checks.array("cached_attention: query", query, jnp.floating, shape)

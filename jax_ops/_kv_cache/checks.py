@@ -1,6 +1,5 @@
 """Argument checks. `where` names the function and the argument, as in "KVCache.append: key"."""
 
-import operator
 from typing import Any
 
 import jax
@@ -8,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
+
+from jax_ops._arguments import static_integer
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _KINDS = {jnp.floating: "a floating-point one", jnp.integer: "an integer one", jnp.bool: "bool"}
@@ -36,15 +37,7 @@ def supported(where: str, dtype: DTypeLike) -> None:
 
 def size(where: str, n: Any, least: int = 0) -> Any:
     """A whole number that is known while tracing, or one of `jax.export`'s symbolic sizes."""
-    if jax.export.is_symbolic_dim(n):
-        return n
-    try:
-        n = operator.index(n)
-    except TypeError:
-        raise TypeError(f"{where} is {n!r}, expected a static integer") from None
-    if n < least:
-        raise ValueError(f"{where} is {n}, expected at least {least}")
-    return n
+    return n if jax.export.is_symbolic_dim(n) else static_integer(where, n, least)
 
 
 def known(x: Any) -> np.ndarray | None:

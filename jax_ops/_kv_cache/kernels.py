@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops import _extension
+from jax_ops._batch import batch_shape
 from jax_ops._primitive import Arrays, Kernel
 
 _TARGET = "jax_ops_cached_attention"
@@ -27,7 +28,7 @@ def _call(
     # The kernel multiplies in half precision only where both sides have the same type.
     dtype = query.dtype if query.dtype == key.dtype else jnp.float32
     workspace = _extension.native.kv_cache_workspace_floats(query.shape[-1])
-    batch = jnp.broadcast_shapes(*(x.shape[: query.ndim - 4] for x in (query, key, *others)))
+    batch = batch_shape([query, key, *others], query.ndim - 4)
     results = [
         jax.ShapeDtypeStruct((*batch, *query.shape[-4:]), dtype),
         jax.ShapeDtypeStruct((workspace,), jnp.float32),

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ops._arguments import as_array, require_choice
 from jax_ops._backward import OperatorWithBackward
 from jax_ops._match_attention import kernels, reference
 from jax_ops._match_attention.reference import Similarity, window_shape
@@ -121,8 +121,7 @@ def as_radius(caller: str, radius: Any) -> tuple[int, int]:
 
 
 def check_scoring(caller: str, similarity: Any, scale: Any) -> None:
-    if similarity not in ("l1", "dot"):
-        raise ValueError(f"{caller}: similarity is {similarity!r}, expected 'l1' or 'dot'")
+    require_choice(f"{caller}: similarity", similarity, ["l1", "dot"])
     if scale is not None and not isinstance(scale, numbers.Real):
         raise TypeError(
             f"{caller}: scale is {type(scale).__name__}, expected None or a Python number; "
@@ -132,17 +131,15 @@ def check_scoring(caller: str, similarity: Any, scale: Any) -> None:
         raise ValueError(f"{caller}: scale is {scale}, expected a finite number")
 
 
-def _as_array(name: str, x: ArrayLike, layout: str) -> Array:
-    if not (isinstance(x, Array | np.ndarray) or hasattr(x, "__jax_array__")):
-        raise TypeError(f"match_attention: {name} is {type(x).__name__}, expected an array")
-    x = jnp.asarray(x)
+def _as_grid(name: str, x: ArrayLike, layout: str) -> Array:
+    x = as_array(f"match_attention: {name}", x)
     if x.ndim < 4:
         raise ValueError(f"match_attention: {name} has shape {x.shape}, expected {layout}")
     return x
 
 
 def _features(**named: ArrayLike) -> list[Array]:
-    arrays = [_as_array(name, x, "[..., H, W, heads, D]") for name, x in named.items()]
+    arrays = [_as_grid(name, x, "[..., H, W, heads, D]") for name, x in named.items()]
     dtype = arrays[0].dtype
     if dtype not in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64):
         raise TypeError(
@@ -158,7 +155,7 @@ def _features(**named: ArrayLike) -> list[Array]:
 
 
 def _position(position: ArrayLike) -> Array:
-    position = _as_array("position", position, "[..., H, W, heads, 2]")
+    position = _as_grid("position", position, "[..., H, W, heads, 2]")
     if jnp.issubdtype(position.dtype, jnp.integer):
         return position.astype(jnp.float32)
     if position.dtype not in (jnp.float32, jnp.float64):

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops import _extension
+from jax_ops._batch import batch_shape, with_batch
 from jax_ops._match_attention.reference import Similarity, window_shape
 from jax_ops._primitive import Arrays, Kernel
 
@@ -53,8 +54,8 @@ def _why_unfit(
 
 
 def _with_full_batch(operands: Arrays) -> list[jax.ShapeDtypeStruct]:
-    batch = jnp.broadcast_shapes(*(x.shape[:-_CORE_RANK] for x in operands))
-    return [jax.ShapeDtypeStruct((*batch, *x.shape[-_CORE_RANK:]), x.dtype) for x in operands]
+    batch = batch_shape(operands, operands[0].ndim - _CORE_RANK)
+    return [with_batch(batch, x) for x in operands]
 
 
 def _attributes(

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ops._arguments import static_integer
+
 _FLOATS = (jnp.bfloat16, jnp.float32, jnp.float64)
 _INT32 = np.iinfo(np.int32)
 
@@ -59,16 +61,8 @@ class Arrays:
         return x
 
 
-def require_record(op: str, name: str, value: object, kind: type) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{op}: {name} is a {type(value).__name__}, expected a {kind.__name__}")
-
-
-def static_integer(op: str, name: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{op}: {name} is {value!r}, expected a static integer") from None
+def static_int32(op: str, name: str, value: Any) -> int:
+    number = static_integer(f"{op}: {name}", value)
     if not _INT32.min <= number <= _INT32.max:
         raise ValueError(f"{op}: {name} is {number}, expected an integer of 32 bits")
     return number

@@ -3,12 +3,12 @@
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jax_ops._arguments import require_type
 from jax_ops._primitive import Implementation, Operator
 from jax_ops.block_diffusion import _kernels, _reference
 from jax_ops.block_diffusion._arguments import (
     Arrays,
     accumulator,
-    require_record,
     static_number,
     widest,
 )
@@ -70,7 +70,7 @@ def preview(
     """
     arrays = Arrays("preview")
     operands = _shared_operands("preview", arrays, state, qkv, z, a, params, lengths)
-    require_record("preview", "preview_params", preview_params, PreviewParams)
+    require_type("preview: preview_params", preview_params, PreviewParams)
     own = [arrays.floats("preview_params.right_taps", preview_params.right_taps, "C", "K - 1")]
     for name in ("logit_scale", "history_bias", "history_slope"):
         own.append(arrays.floats(f"preview_params.{name}", getattr(preview_params, name), "nv"))
@@ -124,8 +124,8 @@ def _shared_operands(
     params: DeltaParams,
     lengths: ArrayLike | None,
 ) -> list[Array]:
-    require_record(op, "state", state, DeltaState)
-    require_record(op, "params", params, DeltaParams)
+    require_type(f"{op}: state", state, DeltaState)
+    require_type(f"{op}: params", params, DeltaParams)
     memory = arrays.floats("state.memory", state.memory, "nv", "dk", "dv")
     if memory.dtype != accumulator(memory):
         raise TypeError(f"{op}: state.memory has dtype {memory.dtype}, expected float32")

@@ -5,7 +5,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._primitive import Implementation, Operator
 from jax_ops.block_diffusion import _kernels, _reference
-from jax_ops.block_diffusion._arguments import Arrays, static_integer, static_number, widest
+from jax_ops.block_diffusion._arguments import Arrays, static_int32, static_number, widest
 
 _coreset = Operator(
     "expert_coreset",
@@ -104,7 +104,7 @@ def moe(
 
 
 def _checked_top_k(op: str, top_k: int, experts: int) -> int:
-    top_k = static_integer(op, "top_k", top_k)
+    top_k = static_int32(op, "top_k", top_k)
     if not 1 <= top_k <= experts:
         raise ValueError(f"{op}: top_k is {top_k}, expected 1 to the {experts} experts of logits")
     return top_k

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_ops import _extension
+from jax_ops._batch import batch_shape, with_batch
 from jax_ops._primitive import Arrays, Kernel
 from jax_ops.block_diffusion._rules import Rules, id_mask
 
@@ -36,14 +37,6 @@ def _first_cause(types: dict[str, ShapeDtypeStruct], *limits: tuple[str, int, in
     return None
 
 
-def _batch_shape(operands: Arrays, rank: int) -> tuple[int, ...]:
-    return jnp.broadcast_shapes(*(x.shape[:rank] for x in operands))
-
-
-def _like(batch: tuple[int, ...], x: Array) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct((*batch, *x.shape[len(batch) :]), x.dtype)
-
-
 def _count(shape: Sequence[int]) -> int:
     count = math.prod(shape)
     return _ENDLESS if jax.export.is_symbolic_dim(count) else count
@@ -64,17 +57,17 @@ def _why_delta_unfit(*types: ShapeDtypeStruct, eps: float) -> str | None:
 
 def _call_preview(*operands: Array, eps: float) -> Arrays:
     z = operands[3]
-    y = _like(_batch_shape(operands, z.ndim - 3), z)
+    y = with_batch(batch_shape(operands, z.ndim - 3), z)
     return jax.ffi.ffi_call("jax_ops_preview", [y])(*operands, eps=np.float32(eps))
 
 
 def _call_commit(*operands: Array, eps: float) -> Arrays:
     ring, memory, qkv, z, *_ = operands
-    batch = _batch_shape(operands, z.ndim - 3)
+    batch = batch_shape(operands, z.ndim - 3)
     (rows, channels), (nv, dk, dv) = qkv.shape[-2:], memory.shape[-3:]
     nk = (channels - nv * dv) // (2 * dk)
     size = _native().commit_workspace_bytes(_count(batch), rows, nk, nv, dk, dv)
-    results = [*(_like(batch, x) for x in (ring, memory, z)), _workspace(size)]
+    results = [*(with_batch(batch, x) for x in (ring, memory, z)), _workspace(size)]
     in_place = {i: i for i in range(2) if operands[i].shape == results[i].shape}
     call = jax.ffi.ffi_call("jax_ops_commit", results, input_output_aliases=in_place)
     return call(*operands, eps=np.float32(eps))[:3]
@@ -92,7 +85,7 @@ def _why_coreset_unfit(
 
 
 def _call_coreset(logits: Array, lengths: Array, *, top_k: int, top_p: float) -> Arrays:
-    result = _like(_batch_shape([logits, lengths], lengths.ndim), logits)
+    result = with_batch(batch_shape([logits, lengths], lengths.ndim), logits)
     call = jax.ffi.ffi_call("jax_ops_expert_coreset", [result])
     return call(logits, lengths, top_k=np.int32(top_k), top_p=np.float32(top_p))
 
@@ -104,7 +97,7 @@ def _why_moe_unfit(*types: ShapeDtypeStruct, top_k: int) -> str | None:
 
 def _call_moe(*operands: Array, top_k: int) -> Arrays:
     x, _, gate, *_ = operands
-    y = _like(_batch_shape(operands, x.ndim - 2), x)
+    y = with_batch(batch_shape(operands, x.ndim - 2), x)
     experts, width, hidden = gate.shape[-3:]
     size = _native().moe_workspace_bytes(_count(y.shape[:-1]), experts, top_k, width, hidden)
     call = jax.ffi.ffi_call("jax_ops_moe", [y, _workspace(size)])
@@ -131,7 +124,7 @@ def _pick_tables(rules: Rules, vocab: int) -> list[np.ndarray]:
 
 def _call_pick(*operands: Array, rules: Rules) -> Arrays:
     logits, counts, length, _ = operands
-    shape = (*_batch_shape(operands, length.ndim), logits.shape[-2])
+    shape = (*batch_shape(operands, length.ndim), logits.shape[-2])
     results = [ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.float32)]
     call = jax.ffi.ffi_call("jax_ops_pick", [*results, _workspace(_native().pick_workspace_bytes)])
     return call(

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jax_ops._arguments import require_type
 from jax_ops._primitive import Implementation, Operator
 from jax_ops.block_diffusion import _kernels, _reference
 from jax_ops.block_diffusion._arguments import (
     Arrays,
     accumulator,
-    require_record,
     static_ids,
     static_number,
 )
@@ -78,7 +78,7 @@ def pick(
 
     dtype, strengths = accumulator(logits), []
     for index, ramp in enumerate(ramps):
-        require_record("pick", f"ramps[{index}]", ramp, Ramp)
+        require_type(f"pick: ramps[{index}]", ramp, Ramp)
         _check_ids(f"ramps[{index}].ids", ramp.ids, vocab)
         strength = jnp.asarray(ramp.strength, dtype)
         strengths.append(arrays.floats(f"ramps[{index}].strength", strength))

@@ -7,7 +7,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ops.block_diffusion._arguments import static_ids, static_integer
+from jax_ops.block_diffusion._arguments import static_ids, static_int32
 
 
 @jax.tree_util.register_dataclass
@@ -78,4 +78,4 @@ class Ramp:
     def __post_init__(self) -> None:
         object.__setattr__(self, "ids", static_ids("Ramp", "ids", self.ids))
         for name in ("start", "window"):
-            object.__setattr__(self, name, static_integer("Ramp", name, getattr(self, name)))
+            object.__setattr__(self, name, static_int32("Ramp", name, getattr(self, name)))

@@ -1,7 +1,6 @@
 """A recurrent vision cell whose memory is the pyramid of `jax_ops.pyramid`."""
 
 import dataclasses
-import numbers
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jax_ops import pyramid
 from jax_ops._primitive import Implementation
+from jax_ops.nn._counts import check_integer
 
 _ALL_ROUTES = pyramid.Routes()
 _ADJACENT = pyramid.Neighborhood()
@@ -84,9 +84,9 @@ class PyramidCell(nnx.Module):
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
-        _check_counts(
-            1, features=features, rank=rank, value_dim=value_dim, hubs=hubs, stride=stride
-        )
+        sizes = {"features": features, "rank": rank, "value_dim": value_dim, "hubs": hubs}
+        for name, size in (sizes | {"stride": stride}).items():
+            check_integer(f"PyramidCell: {name}", size, 1)
         self._features, self._stride, self._hub_shape = features, stride, (hubs, rank, value_dim)
         self._dtype, self._bank_dtype = jnp.dtype(dtype), jnp.dtype(bank_dtype)
         self._step_options: tuple[tuple[str, Any], ...] = (
@@ -103,7 +103,7 @@ class PyramidCell(nnx.Module):
 
     def __call__(self, patches: Array, steps: int) -> PyramidState:
         """The state after `steps` steps from `initial_state(patches)`."""
-        _check_counts(0, steps=steps)
+        check_integer("PyramidCell: steps", steps, 0)
         first = self.initial_state(patches)
         return lax.scan(lambda state, _: (self.step(state), None), first, length=steps)[0]
 
@@ -151,11 +151,3 @@ class PyramidCell(nnx.Module):
             self.coarse.update(state.coarse, coarse.query, read.coarse_local, read.coarse_from_hub),
             banks,
         )
-
-
-def _check_counts(least: int, **counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, numbers.Integral) or count < least:
-            raise ValueError(
-                f"PyramidCell: {name} is {count!r}, expected a static integer of at least {least}"
-            )

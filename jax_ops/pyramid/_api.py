@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ops._arguments import require_choice, require_type
 from jax_ops._primitive import Implementation
 from jax_ops.pyramid import _checks
 from jax_ops.pyramid._operands import CONTEXTS, OPERANDS, CoarseRead, HubWrite, Settings
@@ -63,15 +64,15 @@ def step(
     Returns:
         The new banks, and what was read from the old ones.
     """
-    _checks.check_type("banks", banks, Banks)
+    require_type("pyramid.step: banks", banks, Banks)
     if patch is not None:
-        _checks.check_type("patch", patch, PatchInputs)
-    _checks.check_type("coarse", coarse, CoarseInputs)
-    _checks.check_type("routes", routes, Routes)
-    _checks.check_type("patch_neighborhood", patch_neighborhood, Neighborhood)
-    _checks.check_type("coarse_neighborhood", coarse_neighborhood, Neighborhood)
-    _checks.check_choice("coarse_read", coarse_read, ["tiled", "parent"])
-    _checks.check_choice("hub_write", hub_write, ["weighted", "uniform"])
+        require_type("pyramid.step: patch", patch, PatchInputs)
+    require_type("pyramid.step: coarse", coarse, CoarseInputs)
+    require_type("pyramid.step: routes", routes, Routes)
+    require_type("pyramid.step: patch_neighborhood", patch_neighborhood, Neighborhood)
+    require_type("pyramid.step: coarse_neighborhood", coarse_neighborhood, Neighborhood)
+    require_choice("pyramid.step: coarse_read", coarse_read, ["tiled", "parent"])
+    require_choice("pyramid.step: hub_write", hub_write, ["weighted", "uniform"])
 
     x, defaulted = _operands(banks, patch, coarse, decay)
     if patch is None:
@@ -120,7 +121,7 @@ def _operands(
             value = np.array([value], np.promote_types(x["banks.coarse"].dtype, np.float32))
         elif record == "decay" and getattr(value, "ndim", None) == 0:
             value = jnp.asarray(value)[None]
-        x[name] = _checks.as_array(name, value)
+        x[name] = _checks.as_operand(name, value)
     return x, defaulted
 
 

@@ -1,37 +1,20 @@
 """Trace-time checks of a step's arguments."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ops._arguments import as_array
 from jax_ops.pyramid._operands import BANKS, OPERANDS, Settings
 
 _NAME = "pyramid.step"
 _BANK_OF_QUERY = {"coarse_query": "banks.coarse", "hub_query": "banks.hub"}
 
 
-def check_type(name: str, value: Any, expected: type) -> None:
-    if not isinstance(value, expected):
-        raise TypeError(
-            f"{_NAME}: {name} has type {type(value).__name__}, expected {expected.__name__}"
-        )
-
-
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(
-            f"{_NAME}: {name} is {value!r}, expected {' or '.join(map(repr, choices))}"
-        )
-
-
-def as_array(name: str, value: Any) -> Array:
+def as_operand(name: str, value: Any) -> Array:
     """A floating-point array with at least the operand's core axes."""
-    if not hasattr(value, "dtype"):
-        found = "is None" if value is None else f"has type {type(value).__name__}"
-        raise TypeError(f"{_NAME}: {name} {found}, expected an array")
-    array = jnp.asarray(value)
+    array = as_array(f"{_NAME}: {name}", value)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{_NAME}: {name} has dtype {array.dtype}, expected a floating-point one")
     if array.ndim < OPERANDS[name]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_ops import _extension
+from jax_ops._batch import batch_shape, with_batch
 from jax_ops._primitive import Arrays, Kernel
 from jax_ops.pyramid._operands import BANKS, CONTEXTS, OPERANDS, RESULTS, VALUES, Settings
 
@@ -49,14 +50,14 @@ def _padded(size: int) -> int:
 
 def _batch_shape(arrays: Arrays, settings: Settings) -> Shape:
     rank = arrays[0].ndim - OPERANDS[settings.operands[0]]
-    return jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays))
+    return batch_shape(arrays, rank)
 
 
 def _spread(array: Array, batch: Shape, *, may_share: bool = True) -> Array:
     """The kernels take an array for each example, or one for all."""
     if may_share and all(size == 1 for size in array.shape[: len(batch)]):
         return array
-    return jnp.broadcast_to(array, (*batch, *array.shape[len(batch) :]))
+    return jnp.broadcast_to(array, with_batch(batch, array).shape)
 
 
 def _arguments(x: dict[str, Array], batch: Shape, settings: Settings) -> list[Array]:
@@ -101,10 +102,7 @@ def _is_computed(result: str, settings: Settings) -> bool:
 
 
 def _full_types(x: dict[str, Array], batch: Shape) -> dict[str, ShapeDtypeStruct]:
-    return {
-        name: ShapeDtypeStruct((*batch, *array.shape[len(batch) :]), array.dtype)
-        for name, array in x.items()
-    }
+    return {name: with_batch(batch, array) for name, array in x.items()}
 
 
 def _zeros(type_: ShapeDtypeStruct) -> Array:

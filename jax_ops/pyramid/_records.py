@@ -1,12 +1,13 @@
 """The arguments and results of a step."""
 
 import dataclasses
-import numbers
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+
+from jax_ops._arguments import static_integer
 
 
 @jax.tree_util.register_dataclass
@@ -93,10 +94,7 @@ class Neighborhood:
     self_edges: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.radius, numbers.Integral):
-            raise TypeError(f"Neighborhood: radius is {self.radius!r}, expected a static integer")
-        if self.radius < 0:
-            raise ValueError(f"Neighborhood: radius is {self.radius}, expected at least 0")
+        static_integer("Neighborhood: radius", self.radius, least=0)
         _check_flags(self, ["diagonals", "self_edges"])
 
 

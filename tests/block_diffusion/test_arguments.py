@@ -30,7 +30,7 @@ def zeros(*shape, dtype=np.float32):
         ),
         ("a", zeros(3, 5, 4), r"a has the leading axes \(3,\), .* broadcast with \(2,\)"),
         ("qkv", zeros(2, 5, 44, dtype=np.float16), "qkv has dtype float16, expected float32"),
-        ("state", (1, 2), "state is a tuple, expected a DeltaState"),
+        ("state", (1, 2), "state is tuple, expected a DeltaState"),
         ("state.ring", zeros(2, 4, 44), r"state.ring has shape .* K - 1 = 3, C = 44"),
         ("state.memory", zeros(2, 4, 6, 5, dtype=jnp.bfloat16), "bfloat16, expected float32"),
         ("state.memory", zeros(2, 4, 5, 5), "qkv has 44 channels, expected 2 nk dk"),
@@ -82,7 +82,7 @@ def test_routing(rng):
         ({"forbid": range(4)}, "forbid has all 4 ids"),
         ({"repetition": 0}, "repetition is 0, expected a positive number"),
         ({"ramps": [Ramp([-1], 1, 0, 1)]}, r"ramps\[0\].ids has the id -1"),
-        ({"ramps": [([1], 1, 0, 1)]}, r"ramps\[0\] is a tuple, expected a Ramp"),
+        ({"ramps": [([1], 1, 0, 1)]}, r"ramps\[0\] is tuple, expected a Ramp"),
         ({"ramps": [Ramp([1], zeros(3), 0, 1)]}, r"strength has the leading axes \(3,\)"),
     ],
 )

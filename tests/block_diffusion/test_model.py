@@ -215,7 +215,7 @@ def test_parameter_names_are_stable():
     [
         ({"mask_id": 13}, "mask_id holds 13, expected integers from 0 to 12"),
         ({"attention_layers": [2]}, "attention_layers holds 2"),
-        ({"width": 0}, "width is 0, expected a positive"),
+        ({"width": 0}, "width is 0, expected a static integer of at least 1"),
         ({"key_heads": 3}, "value_heads is 2, expected a multiple of key_heads"),
         ({"top_k": 6}, "top_k is 6, expected at most the 5 experts"),
         ({"dtype": jnp.float16}, "dtype is float16, expected float32 or bfloat16"),
@@ -234,7 +234,7 @@ def test_bad_config(change, message):
         ({"ids": [[1, 13]]}, "ids holds 13, expected integers from 0 to 12"),
         ({"lengths": [3]}, "lengths holds 3, expected integers from 0 to 2"),
         ({"lengths": [1, 1]}, r"lengths has shape \(2,\), expected \[B = 1\]"),
-        ({"max_new_tokens": 0}, "max_new_tokens is 0, expected a positive"),
+        ({"max_new_tokens": 0}, "max_new_tokens is 0, expected a static integer of at least 1"),
         ({"threshold": 95}, "threshold is 95, expected a number from 0 to 1"),
         ({"stop_ids": 3}, "stop_ids is 3, expected a sequence"),
     ],

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_ops.nn._counts import check_integer
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BlockDiffusionConfig:
@@ -58,7 +60,7 @@ class BlockDiffusionConfig:
         where = "BlockDiffusionConfig"
         for field in dataclasses.fields(self):
             if field.type is int and field.name != "mask_id":
-                check_positive(f"{where}: {field.name}", getattr(self, field.name))
+                check_integer(f"{where}: {field.name}", getattr(self, field.name), 1)
         check_indices(f"{where}: mask_id", [self.mask_id], self.vocab_size)
         attending = check_indices(f"{where}: attention_layers", self.attention_layers, self.layers)
         object.__setattr__(self, "attention_layers", attending)
@@ -78,12 +80,6 @@ class BlockDiffusionConfig:
         ]:
             if not holds:
                 raise ValueError(f"{where}: {name} is {getattr(self, name)}, expected {expected}")
-
-
-def check_positive(name: str, value: Any) -> int:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"{name} is {value!r}, expected a positive static integer")
-    return int(value)
 
 
 def check_indices(name: str, values: Any, count: int) -> tuple[int, ...]:

@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 from jax_ops._kv_cache import KVCache
 from jax_ops.block_diffusion import DeltaState, Ramp
 from jax_ops.nn._block_diffusion import decoding
-from jax_ops.nn._block_diffusion.config import BlockDiffusionConfig, check_indices, check_positive
+from jax_ops.nn._block_diffusion.config import BlockDiffusionConfig, check_indices
 from jax_ops.nn._block_diffusion.layers import Layer, Pass, linear, rms_norm
+from jax_ops.nn._counts import check_integer
 
 
 @jax.tree_util.register_dataclass
@@ -126,8 +127,8 @@ class BlockDiffusionModel(nnx.Module):
         if not isinstance(threshold, int | float | np.number) or not 0 <= threshold <= 1:
             raise ValueError(f"generate: threshold is {threshold!r}, expected a number from 0 to 1")
         options = decoding.Options(
-            max_new_tokens=check_positive("generate: max_new_tokens", max_new_tokens),
-            block_size=check_positive("generate: block_size", block_size),
+            max_new_tokens=check_integer("generate: max_new_tokens", max_new_tokens, 1),
+            block_size=check_integer("generate: block_size", block_size, 1),
             threshold=threshold,
             top_p=top_p,
             stop_ids=check_indices("generate: stop_ids", stop_ids, vocab),

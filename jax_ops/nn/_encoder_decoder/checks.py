@@ -1,6 +1,5 @@
 """Argument checks that the models and `generate` share."""
 
-import numbers
 from typing import Any
 
 import jax
@@ -11,11 +10,6 @@ from jax import Array
 
 def is_concrete(x: Any) -> bool:
     return not isinstance(x, jax.core.Tracer)
-
-
-def check_integer(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"{name} is {value!r}; expected an integer of at least {least}")
 
 
 def check_sequence(name: str, x: Array, width: int) -> None:
