@@ -23,7 +23,7 @@ def programs(rng):
         gradient = gradient_of(function)
         yield function, case.operands(50)
         if case.name == "match_attention":
-            # The key and value gradients are summed with atomics, and promise no bits.
+            # The key and value gradients are summed in any order, and promise no bits.
             yield (lambda *xs, gradient=gradient: gradient(*xs)[::3]), case.operands(50)
         elif len(case.targets) > 1:
             yield gradient, case.operands(50)
