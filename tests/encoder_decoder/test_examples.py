@@ -40,6 +40,7 @@ def test_transcribe_a_stereo_recording_at_another_rate(run, tmp_path):
     assert run("transcribe.py", tmp_path / "a b.wav").splitlines() == ["Good morning."]
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_finetune_lora_lowers_the_loss(run, tmp_path):
     # Only the first layer of each stack, which compiles several times sooner.
