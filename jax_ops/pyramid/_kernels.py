@@ -57,7 +57,7 @@ def _spread(array: Array, batch: Shape, *, may_share: bool = True) -> Array:
     """The kernels take an array for each example, or one for all."""
     if may_share and all(size == 1 for size in array.shape[: len(batch)]):
         return array
-    return jnp.broadcast_to(array, with_batch(batch, array).shape)
+    return jnp.broadcast_to(array, (*batch, *array.shape[len(batch) :]))
 
 
 def _arguments(x: dict[str, Array], batch: Shape, settings: Settings) -> list[Array]:

@@ -255,3 +255,8 @@ def test_mismatches_are_named(rng):
 def test_a_bad_config_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         dataclasses.replace(CLASSIC, **change)
+
+
+def test_a_bool_is_no_size():
+    with pytest.raises(ValueError, match="heads is True, expected a static integer"):
+        nn.DecoderConfig(width=8, heads=True, hidden_width=8)

@@ -7,9 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_ops.nn import _counts
+
 
 def is_concrete(x: Any) -> bool:
     return not isinstance(x, jax.core.Tracer)
+
+
+def check_integer(name: str, value: Any, least: int) -> None:
+    """Settings mix flags with counts, so a bool among the counts is a mistake."""
+    if isinstance(value, bool):
+        raise ValueError(f"{name} is {value!r}, expected a static integer of at least {least}")
+    _counts.check_integer(name, value, least)
 
 
 def check_sequence(name: str, x: Array, width: int) -> None:

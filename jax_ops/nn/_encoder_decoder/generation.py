@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jax_ops.nn._counts import check_integer
 from jax_ops.nn._encoder_decoder.cache import DecoderCache
 from jax_ops.nn._encoder_decoder.checks import (
     as_array,
     as_tokens,
     check_fits,
+    check_integer,
     is_concrete,
 )
 from jax_ops.nn._encoder_decoder.model import EncoderDecoder

@@ -7,7 +7,7 @@ from typing import Any
 
 from flax import nnx
 
-from jax_ops.nn._counts import check_integer
+from jax_ops.nn._encoder_decoder.checks import check_integer
 from jax_ops.nn._encoder_decoder.projection import Projection
 
 _PROJECTIONS = ("query", "key", "value", "output", "up", "gate", "down")

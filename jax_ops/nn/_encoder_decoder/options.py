@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_ops.nn._counts import check_integer
+from jax_ops.nn._encoder_decoder.checks import check_integer
 
 type Transform = Callable[[Array, Array], Array]
 type Bias = Array | Callable[[Array, Array], Array]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jax_ops.nn._counts import check_integer
+from jax_ops.nn._encoder_decoder.checks import check_integer
 
 # Pairs rather than a dictionary: they are part of a model's static, hashed structure.
 type SettingPairs = tuple[tuple[str, Any], ...]

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from flax import nnx
 from jax import Array
 
-from jax_ops.nn._counts import check_integer
 from jax_ops.nn._encoder_decoder.branches import Norm
 from jax_ops.nn._encoder_decoder.cache import DecoderCache
-from jax_ops.nn._encoder_decoder.checks import check_sequence
+from jax_ops.nn._encoder_decoder.checks import check_integer, check_sequence
 from jax_ops.nn._encoder_decoder.layers import DecoderLayer, EncoderLayer
 from jax_ops.nn._encoder_decoder.options import AttentionOptions, DecoderConfig, DecoderPositions
 
