@@ -13,7 +13,7 @@ python_package_dir(nanobind NANOBIND_DIR)
 python_package_dir(jaxlib JAXLIB_DIR)
 find_package(nanobind CONFIG REQUIRED HINTS "${NANOBIND_DIR}/cmake")
 
-file(GLOB HOST_CODE CONFIGURE_DEPENDS ffi/module.cc ffi/*/bindings.cc ffi/*/cpu_handler.cc)
+file(GLOB HOST_CODE CONFIGURE_DEPENDS ffi/module.cc ffi/*/bindings.cc ffi/*/*/cpu_handler.cc)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE ${HOST_CODE})
 target_include_directories(_native PRIVATE ffi)
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")

@@ -33,15 +33,20 @@ class KernelTime(NamedTuple):
     ms: float
 
 
-def kernel_times(f: Callable[..., Any], *args: jax.Array) -> list[KernelTime]:
-    """The CUDA kernels of a warm call in order of first launch, as medians over a few calls."""
+def launches(f: Callable[..., Any], *args: jax.Array, calls: int) -> list[list[tuple[str, float]]]:
+    """The symbol and milliseconds of every CUDA kernel, in each of some warm calls."""
     # Mosaic GPU needs packages that a CPU-only install lacks.
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
-    _, calls = Cupti(finalize=False).measure(f, aggregate=False, iterations=_FEWEST_CALLS)(*args)
-    if calls is None:
+    _, found = Cupti(finalize=False).measure(f, aggregate=False, iterations=calls)(*args)
+    if found is None:
         raise RuntimeError("CUPTI recorded no kernels; is another profiler attached?")
-    return summarize_launches(calls)
+    return [found] if calls == 1 else found
+
+
+def kernel_times(f: Callable[..., Any], *args: jax.Array) -> list[KernelTime]:
+    """The CUDA kernels of a warm call in order of first launch, as medians over a few calls."""
+    return summarize_launches(launches(f, *args, calls=_FEWEST_CALLS))
 
 
 def device_us(f: Callable[..., Any], *args: Any) -> float:
@@ -51,14 +56,14 @@ def device_us(f: Callable[..., Any], *args: Any) -> float:
 
 def summarize_launches(calls: list[list[tuple[str, float]]]) -> list[KernelTime]:
     """Combines CUPTI's records, a list of (symbol, ms) for each call, by kernel."""
-    launches = collections.Counter(symbol for symbol, _ in calls[0])
+    counts = collections.Counter(symbol for symbol, _ in calls[0])
     return [
         KernelTime(
             _demangle(symbol),
             count,
             statistics.median(sum(ms for name, ms in call if name == symbol) for call in calls),
         )
-        for symbol, count in launches.items()
+        for symbol, count in counts.items()
     ]
 
 

@@ -6,6 +6,9 @@
 
 #ifdef JAX_OPS_CUDA
 #include <cuda_runtime_api.h>
+#include <nanobind/stl/optional.h>
+
+#include "common/device.h"
 #endif
 
 NB_MODULE(_native, m) {
@@ -20,6 +23,12 @@ NB_MODULE(_native, m) {
     cudaDriverGetVersion(&version);
     return version;
   });
+  using jax_ops::DeviceLimits;
+  nanobind::class_<DeviceLimits>(m, "DeviceLimits").def(nanobind::init<int, int, int, int>());
+  m.def(
+      "lower_device_limits",
+      [](std::optional<DeviceLimits> ceiling) { jax_ops::device_ceiling.Set(ceiling); },
+      nanobind::arg("ceiling").none());
 #else
   m.attr("cuda_version") = nanobind::none();
 #endif

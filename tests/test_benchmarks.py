@@ -1,18 +1,18 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.eigh import stages, sweep, table
-from benchmarks.eigh.accuracy import errors
-from benchmarks.eigh.families import FAMILIES, one_of_each, sample
-from benchmarks.eigh.rows import Row
+from benchmarks.linalg import fit, stages, sweep, table
+from benchmarks.linalg.accuracy import errors
+from benchmarks.linalg.families import names, one_of_each, sample
+from benchmarks.linalg.rows import DTYPES, Row
 from benchmarks.timing import summarize_launches
-
-EPS = float(np.finfo(np.float32).eps)
+from tests.checks import widened
 
 
 @pytest.fixture
@@ -26,24 +26,33 @@ def benchmark_report(tmp_path):
 
 
 @pytest.mark.parametrize("n", [1, 2, 3, 22, 65])
-def test_every_family_is_finite_and_symmetric(n):
-    for name, make in FAMILIES.items():
-        a = make(np.random.default_rng(0), n)
-        assert (a.shape, a.dtype) == ((n, n), np.float64), name
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_family_is_finite_and_hermitian(n, dtype):
+    for name, a in zip(names(dtype), one_of_each(names(dtype), n, dtype), strict=True):
+        assert (a.shape, a.dtype) == ((n, n), dtype), name
         assert np.isfinite(a).all(), name
-        np.testing.assert_array_equal(a, a.T, err_msg=name)
+        np.testing.assert_array_equal(a, a.conj().T, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["dense", "even", "banded", "optimizer factor"])
+def test_complex_families_are_no_real_ones_with_phases(name):
+    (a,) = sample(name, 1, 70, np.complex128)
+    assert abs((a[:, :, None] * a * a.T[:, None, :]).imag).max() > 1e-4
 
 
 @pytest.mark.parametrize("n", [32, 96])
-def test_rotated_families_have_their_spectra(n):
-    def magnitudes(name):
-        return np.sort(abs(np.linalg.eigvalsh(sample(name, 2, n, np.float64)[1])))
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_rotated_families_have_their_spectra(n, dtype):
+    eps = np.finfo(dtype).eps
 
-    np.testing.assert_allclose(magnitudes("even"), np.linspace(EPS, 1, n), rtol=1e-6)
-    np.testing.assert_allclose(magnitudes("geometric"), np.geomspace(EPS, 1, n), rtol=1e-6)
-    np.testing.assert_allclose(magnitudes("clustered"), 1, atol=1e-5)
-    assert np.sum(magnitudes("rank-deficient") < 1e-12) == n // 4
-    assert np.sum(np.diff(magnitudes("repeated")) > 1e-12) == 15
+    def magnitudes(name):
+        return np.sort(abs(np.linalg.eigvalsh(widened(sample(name, 2, n, dtype)[1]))))
+
+    np.testing.assert_allclose(magnitudes("even"), np.linspace(eps, 1, n), atol=20 * eps)
+    np.testing.assert_allclose(magnitudes("geometric"), np.geomspace(eps, 1, n), atol=20 * eps)
+    np.testing.assert_allclose(magnitudes("clustered"), 1, atol=eps**0.7)
+    assert np.sum(magnitudes("rank-deficient") < 20 * eps) == n // 4
+    assert np.sum(np.diff(magnitudes("repeated")) > 20 * eps) == 15
 
 
 @pytest.mark.parametrize("name", ["dense", "even"])
@@ -60,9 +69,9 @@ def test_a_mixed_batch_draws_from_every_scale():
 
 
 def test_one_of_each_follows_the_order_of_the_families():
-    matrices = dict(zip(FAMILIES, one_of_each(5), strict=True))
-    np.testing.assert_array_equal(matrices["identity x 1e-19"], np.float32(1e-19) * np.eye(5))
-    np.testing.assert_allclose(matrices["dense x 1e19"], 1e19 * matrices["dense"], rtol=1e-6)
+    tiny, zero = one_of_each(["identity x 1e-150", "zero"], 5, np.float64)
+    np.testing.assert_array_equal(tiny, 1e-150 * np.eye(5))
+    assert not zero.any()
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(np.float32, 2.0**60), (np.float64, 2.0**900)])
@@ -76,6 +85,7 @@ def test_errors_measure_a_planted_fault_in_its_own_matrix(dtype, scale):
     np.testing.assert_allclose(found.residual * 2 * eps, [0, 1 / 4, 0])
     np.testing.assert_allclose(found.frobenius * eps, [0, 1 / 5, 0])
     np.testing.assert_allclose(found.orthogonality * 2 * eps, [0, 0, 3])
+    np.testing.assert_allclose(found.overlap * eps, [0, 0, 3 / 2**0.5])
 
 
 def test_table_reports_both_sides_of_each_row(benchmark_report, capsys):
@@ -94,7 +104,8 @@ def test_table_reports_both_sides_of_each_row(benchmark_report, capsys):
 
 
 def test_table_marks_a_row_without_a_kernel(benchmark_report, capsys):
-    (row,) = benchmark_report("--rows", "2x33:float64")["eigh"]["rows"]
+    with jax.default_device(jax.devices("cpu")[0]):
+        (row,) = benchmark_report("--rows", "2x33:float64")["eigh"]["rows"]
     assert not row["uses_kernel"]
     assert "2 x 33, dense, float64 *" in capsys.readouterr().out
 
@@ -138,14 +149,38 @@ def test_cubic_growth_is_a_cliff_of_one():
 @pytest.mark.parametrize("demangler", [shutil.which("c++filt"), None], ids=["found", "missing"])
 def test_launches_are_summed_by_stage(demangler, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda _: demangler)
-    reduce = "_ZN7jax_ops4eigh9reduction14TridiagonalizeEPf"
-    apply = "_ZN7jax_ops4eigh13BackTransformEPf"
+    reduce = "_ZN7jax_ops6linalg9reduction14TridiagonalizeEPf"
+    apply = "_ZN7jax_ops6linalg13BackTransformEPf"
     calls = [[(reduce, ms), (reduce, 1.0), (apply, 4.0), ("fusion", 0.5)] for ms in (9.0, 1.0, 2.0)]
     found = stages.by_stage(Row(1000, 1000), summarize_launches(calls))
     times = {name: stage["ms"] for name, stage in found.items()}
     assert times == {"reduction": 3, "back_transform": 4, "other": 0.5}
     assert found["reduction"]["kernels"][0]["launches"] == 2
     assert found["reduction"]["floor_ms"] == pytest.approx(1e3 * (4 / 3 * 1e12) / 67e12)
+
+
+def test_fit_recovers_planted_costs_and_keeps_those_that_it_cannot_see(rng):
+    terms = rng.uniform(size=(50, 3)) * [1, 0, 100]
+    costs = fit.fit(terms, terms @ [700, 0, 19], old_costs=np.array([1, 2, 3]))
+    np.testing.assert_allclose(costs, [700, 2, 19], rtol=0.01)
+
+
+def test_fit_deals_kernels_out_to_their_legs():
+    legs = [
+        SimpleNamespace(link=SimpleNamespace(name=link), rounds=2)
+        for link in ("streamed", "lattice", "cluster")
+    ]
+    stream, leg = "reduction::ReducePanel", "reduction::RunLeg"
+    kernels = [
+        ("load", 1),
+        (stream, 2),
+        (stream, 4),
+        (leg, 8),
+        (leg, 16),
+        (leg, 32),
+        ("bisect", 64),
+    ]
+    assert fit.leg_times(legs, kernels) == [6, 24, 32]
 
 
 @pytest.mark.gpu

@@ -30,6 +30,7 @@ def programs(rng):
 
     for shape in [(500, 24, 24), (30, 100, 100), (6, 400, 400), (1, 1100, 1100)]:
         yield jax_ops.eigh, [rng.standard_normal(shape, np.float32)]
+    yield jax_ops.eigh, [rng.standard_normal((2, 700, 1400), np.float32).view(np.complex64)]
     query, key = (rng.standard_normal((1, rows, 2, 64), np.float32) for rows in (1, 9000))
     yield jax_ops.cached_attention, [query, jax_ops.KVCache.from_projected(key, key)]
 

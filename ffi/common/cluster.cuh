@@ -5,7 +5,8 @@
 
 #include <cstdint>
 
-#include "common/quad.cuh"
+#include "common/pack.cuh"
+#include "common/warp.cuh"
 
 #if __CUDA_ARCH__ >= 900
 #define JAX_OPS_CLUSTER_ASM(...) asm volatile(__VA_ARGS__)
@@ -51,15 +52,23 @@ __device__ __forceinline__ void Await(uint64_t* counter, int phase_parity) {
 }
 
 // Writes `x` where `to` is in the block of `rank`, and counts it on that block's `counter`.
-__device__ __forceinline__ void Send(int rank, Quad<float>* to, const Quad<float>& x,
+template <typename T, int N>
+__device__ __forceinline__ void Send(int rank, Pack<T, N>* to, const Pack<T, N>& x,
                                      uint64_t* counter) {
-  JAX_OPS_CLUSTER_ASM(
-      "{.reg .b32 to, counter; mapa.shared::cluster.u32 to, %1, %0;"
-      " mapa.shared::cluster.u32 counter, %2, %0;"
-      " st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-      " [to], {%3, %4, %5, %6}, [counter];}" ::"r"(rank),
-      "r"(Address(to)), "r"(Address(counter)), "f"(x[0]), "f"(x[1]), "f"(x[2]),
-      "f"(x[3]) : "memory");
+  struct Chunks {
+    uint4 each[sizeof(x) / 16];
+  };
+  [[maybe_unused]] const Chunks chunks = Reinterpret<Chunks>(x);
+#pragma unroll
+  for (int i = 0; i < sizeof(x) / 16; ++i) {
+    JAX_OPS_CLUSTER_ASM(
+        "{.reg .b32 to, counter; mapa.shared::cluster.u32 to, %1, %0;"
+        " mapa.shared::cluster.u32 counter, %2, %0;"
+        " st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+        " [to], {%3, %4, %5, %6}, [counter];}" ::"r"(rank),
+        "r"(Address(to) + 16 * i), "r"(Address(counter)), "r"(chunks.each[i].x),
+        "r"(chunks.each[i].y), "r"(chunks.each[i].z), "r"(chunks.each[i].w) : "memory");
+  }
 }
 
 }  // namespace jax_ops::cluster

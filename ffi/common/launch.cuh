@@ -1,4 +1,4 @@
-// Launching kernels, and the device limits that launchers plan with.
+// Launching kernels.
 
 #pragma once
 
@@ -6,33 +6,9 @@
 
 #include <cstddef>
 
-#define JAX_OPS_CUDA_TRY(expression)                                                   \
-  do {                                                                                 \
-    if (const cudaError_t status = (expression); status != cudaSuccess) return status; \
-  } while (false)
+#include "common/device.h"
 
 namespace jax_ops {
-
-struct DeviceLimits {
-  int multiprocessors;
-  int shared_per_block;
-  int shared_per_multiprocessor;
-};
-
-inline cudaError_t ReadLimits(int device, DeviceLimits& limits) {
-  JAX_OPS_CUDA_TRY(
-      cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  JAX_OPS_CUDA_TRY(cudaDeviceGetAttribute(&limits.shared_per_block,
-                                          cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  return cudaDeviceGetAttribute(&limits.shared_per_multiprocessor,
-                                cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
-}
-
-inline cudaError_t ReadCurrentLimits(DeviceLimits& limits) {
-  int device;
-  JAX_OPS_CUDA_TRY(cudaGetDevice(&device));
-  return ReadLimits(device, limits);
-}
 
 struct Grid {
   dim3 blocks;
@@ -82,6 +58,8 @@ cudaError_t Launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
 // How many of the grid's clusters the device runs at once: 0 if it, or this build, has none.
 template <typename Kernel>
 int ResidentClusters(Kernel kernel, const Grid& grid) {
+  DeviceLimits limits;
+  if (ReadCurrentLimits(limits) != cudaSuccess || grid.cluster > limits.largest_cluster) return 0;
   cudaFuncAttributes compiled;
   if (cudaFuncGetAttributes(&compiled, kernel) != cudaSuccess || compiled.ptxVersion < 90) return 0;
   int clusters = 0;

@@ -89,4 +89,23 @@ __device__ __forceinline__ void MultiplyFragments(float (&sum)[4], const uint32_
 #undef JAX_OPS_MMA
 }
 
+// sum[16, 8] += a[16, 4] b[4, 8]. A lane has an entry of a's upper rows, one of its lower and one
+// of b.
+__device__ __forceinline__ void MultiplyDoubles(double (&sum)[4], double upper, double lower,
+                                                double b) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64"
+      " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(sum[0]), "+d"(sum[1]), "+d"(sum[2]), "+d"(sum[3])
+      : "d"(upper), "d"(lower), "d"(b));
+#else
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(sum[2 * half]), "+d"(sum[2 * half + 1])
+        : "d"(half ? lower : upper), "d"(b));
+  }
+#endif
+}
+
 }  // namespace jax_ops

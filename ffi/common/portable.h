@@ -20,6 +20,12 @@ JAX_OPS_PORTABLE constexpr auto RoundUp(A a, B b) {
   return CeilDiv(a, b) * b;
 }
 
+// Types for which this is not one instruction overload it.
+template <typename T>
+JAX_OPS_PORTABLE T MultiplyAdd(T a, T b, T sum) {
+  return sum + a * b;
+}
+
 // Calls `worker.operator()<N>()` for the run-time `n`, which must lie in [First, Last].
 template <int First, int Last, typename Worker>
 auto DispatchSize(int n, Worker&& worker) {

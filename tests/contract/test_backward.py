@@ -9,7 +9,7 @@ import pytest
 from tests.checks import assert_close, in_float64, kernel_calls, lowered_for
 from tests.contract.cases import gradient_of, mapped
 from tests.contract.weighted_spectrum import formula, with_backward
-from tests.eigh import matrices
+from tests.linalg import matrices
 
 
 @pytest.fixture

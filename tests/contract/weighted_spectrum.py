@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._backward import OperatorWithBackward
-from jax_ops._eigh.kernels import KERNELS
-from jax_ops._eigh.reference import Triangle
+from jax_ops._linalg.kernels import KERNELS
+from jax_ops._linalg.reference import Triangle
 from jax_ops._primitive import Kernel, Operator
 
 

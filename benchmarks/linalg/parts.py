@@ -1,0 +1,39 @@
+"""eigh's parts of the benchmark command, and their options."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.linalg import fit, stages, sweep, table
+from benchmarks.linalg.rows import SYNTAX, Row
+
+PARTS = {
+    "eigh": table.run,
+    "eigh-dtypes": table.run_dtypes,
+    "eigh-large": table.run_large,
+    "eigh-sweep": sweep.run,
+    "eigh-stages": stages.run,
+    "eigh-fit": fit.run,
+}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("eigh, eigh-dtypes, eigh-large and eigh-stages")
+    group.add_argument(
+        "--rows", nargs="+", type=_row, metavar="ROW", help=f"measure only these, each {SYNTAX}"
+    )
+    group = parser.add_argument_group("eigh-sweep")
+    group.add_argument("--sizes", nargs="+", type=_positive, metavar="N", help="measure only these")
+    group.add_argument("--plot", type=Path, metavar="FILE", help="save a plot; needs matplotlib")
+
+
+def _row(text: str) -> Row:
+    try:
+        return Row.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"n is {text!r}, expected a positive integer")
+    return int(text)

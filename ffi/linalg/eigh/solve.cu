@@ -1,0 +1,110 @@
+// Chooses a solver, and feeds the large one as many matrices at a time as its workspace holds.
+
+#include "linalg/eigh/solve.h"
+
+#include <algorithm>
+
+#include "common/device.h"
+#include "linalg/eigh/stages.h"
+
+namespace jax_ops::linalg::eigh {
+namespace {
+
+constexpr size_t kMaxWorkspaceBytes = size_t{3} << 29;
+constexpr int64_t kMaxPart = 65535;  // A matrix's number is a block's y or z.
+
+// Beyond this, Jacobi's extra work outweighs its shorter chain of steps.
+constexpr int kFewPerMultiprocessor = 3;
+
+template <typename T>
+size_t Measure(int batch, int n, int vectors) {
+  Arena arena(nullptr, batch);
+  Workspace<T>{arena, n, vectors};
+  return arena.bytes();
+}
+
+// The most matrices, up to `batch`, that fit in `bytes`, and at least one.
+template <typename T>
+int Capacity(size_t bytes, int64_t batch, int n, int vectors) {
+  int fits = 1, too_many = std::min(batch, kMaxPart) + 1;
+  while (fits + 1 < too_many) {
+    const int middle = (fits + too_many) / 2;
+    (Measure<T>(middle, n, vectors) <= bytes ? fits : too_many) = middle;
+  }
+  return fits;
+}
+
+template <typename T>
+cudaError_t SolvePart(const Problem<T>& problem, std::byte* buffer, cudaStream_t stream) {
+  using Real = RealOf<T>;
+  const int batch = problem.batch, n = problem.n, count = problem.count;
+  Arena arena(buffer, batch);
+  const Workspace<T> work(arena, n, problem.vectors ? count : 0);
+  const tridiagonal::Matrices<Real> band{batch, n, work.diagonal, work.off};
+  const Finish<T> finish{problem, work};
+
+  JAX_OPS_CUDA_TRY(Load(problem, work, stream));
+  const reduction::Reduction<T> reduce{batch,         n,          work.spare,      work.largest,
+                                       work.diagonal, work.upper, work.reflectors, work.reduction};
+  JAX_OPS_CUDA_TRY(reduce.Run(stream));
+  if constexpr (kIsComplex<T>) {
+    const tridiagonal::MakeReal<T> make_real{work.upper, band, work.phases};
+    JAX_OPS_CUDA_TRY(make_real.Run(stream));
+  }
+  if (!problem.vectors) {
+    const tridiagonal::Bisection<Real> bisect{band, problem.first, count, {problem.values, count}};
+    JAX_OPS_CUDA_TRY(bisect.Run(stream));
+    return finish.UnscaleValues(stream);
+  }
+
+  Batched<Real> found = work.spare.template As<Real>(), other = work.vectors.template As<Real>();
+  if (finish.IsInPlace()) std::swap(found, other);
+  const tridiagonal::DivideAndConquer<Real> divide{
+      band, found, other, work.records, work.status, problem.most_iterations};
+  JAX_OPS_CUDA_TRY(divide.Run(stream));
+  JAX_OPS_CUDA_TRY(finish.SortValues(stream));
+  if (!finish.IsInPlace()) JAX_OPS_CUDA_TRY(finish.SelectVectors(stream));
+  const householder::BackTransform<T> back{batch, n,          work.reflectors,  work.vectors,
+                                           count, work.spare, work.partial_sums};
+  JAX_OPS_CUDA_TRY(back.Run(stream));
+  return finish.WriteVectors(stream);
+}
+
+template <typename T>
+cudaError_t SolveLarge(const Problem<T>& problem, std::span<std::byte> workspace,
+                       const DeviceLimits& device, cudaStream_t stream) {
+  int part =
+      Capacity<T>(workspace.size(), problem.batch, problem.n, problem.vectors ? problem.count : 0);
+  // Parts that fill the device a whole number of times leave less of it idle.
+  if (part < problem.batch && part > device.multiprocessors) part -= part % device.multiprocessors;
+  for (int64_t first = 0; first < problem.batch; first += part) {
+    JAX_OPS_CUDA_TRY(SolvePart(problem.Slice(first, part), workspace.data(), stream));
+  }
+  return cudaSuccess;
+}
+
+}  // namespace
+
+template <typename T>
+size_t WorkspaceBytes(int64_t batch, int n, int vectors) {
+  if (batch == 0 || n <= Traits<T>::kSmallLimit) return 0;
+  return Measure<T>(Capacity<T>(kMaxWorkspaceBytes, batch, n, vectors), n, vectors);
+}
+
+template <typename T>
+cudaError_t Solve(const Problem<T>& problem, std::span<std::byte> workspace, cudaStream_t stream) {
+  if (problem.n <= Traits<T>::kTinyLimit) return SolveTiny(problem, stream);
+  DeviceLimits device;
+  JAX_OPS_CUDA_TRY(ReadCurrentLimits(device));
+  if (problem.n > Traits<T>::kSmallLimit) return SolveLarge(problem, workspace, device, stream);
+  const bool few =
+      problem.n <= kFewLimit && problem.batch <= kFewPerMultiprocessor * device.multiprocessors;
+  return few ? SolveFew(problem, stream) : SolveSmall(problem, stream);
+}
+
+#define JAX_OPS_INSTANTIATE(T)                          \
+  template size_t WorkspaceBytes<T>(int64_t, int, int); \
+  template cudaError_t Solve(const Problem<T>&, std::span<std::byte>, cudaStream_t);
+JAX_OPS_FOR_EACH_SCALAR(JAX_OPS_INSTANTIATE)
+
+}  // namespace jax_ops::linalg::eigh

@@ -1,0 +1,116 @@
+// A matrix in shared memory that a few adjacent lanes work on, each holding four columns.
+
+#pragma once
+
+#include <cstddef>
+
+#include "common/launch.cuh"
+#include "common/quad.cuh"
+#include "linalg/scalar.h"
+
+namespace jax_ops::linalg {
+
+// Row i of a tridiagonal matrix: its entries (i, i) and (i, i + 1).
+template <typename Real>
+struct alignas(2 * sizeof(Real)) BandRow {
+  Real diagonal, off;
+};
+
+// A block is one warp. A row of all its matrices is the first chunk of every lane's quad, then the
+// second and so on, so a lane keeps to its own banks whichever row its group is at.
+template <typename T, int kLanes>
+class LaneGroup {
+ public:
+  using Real = RealOf<T>;
+  static constexpr int kGroups = kWarpSize / kLanes;
+  static constexpr int kColumns = 4 * kLanes;
+
+  static size_t SharedBytes(int n) {
+    return BandRows(n) * sizeof(BandRow<Real>) + RoundUp(n, 4) * kStride * sizeof(T);
+  }
+
+  __device__ explicit LaneGroup(int n)
+      : lane(threadIdx.x % kLanes),
+        index(threadIdx.x / kLanes),
+        band_(DynamicShared<BandRow<Real>>() + kBandStride + index),
+        entries_(reinterpret_cast<T*>(DynamicShared<BandRow<Real>>() + BandRows(n))) {}
+
+  __device__ T& EntryOfGroup(int group, int i, unsigned j) const {
+    return entries_[i * kStride + (j % 4 / kLength * kWarpSize + group * kLanes + j / 4) * kLength +
+                    j % kLength];
+  }
+  __device__ T& Entry(int i, int j) const { return EntryOfGroup(index, i, j); }
+  // Row -1 exists, so that a loop may fetch one row ahead.
+  __device__ BandRow<Real>& Band(int i) const { return band_[i * kBandStride]; }
+  __device__ BandRow<Real>& Draft(int i) const { return band_[i * kBandStride + kGroups]; }
+
+  // This lane's part of a row, and the column of its `c`-th value.
+  __device__ Quad<T> Row(int i) const {
+    Chunk<T> chunks[4 / kLength];
+#pragma unroll
+    for (int part = 0; part < 4 / kLength; ++part) chunks[part] = OwnChunk(i, part);
+    return Quad<T>::Of([&](int c) { return chunks[c / kLength][c % kLength]; });
+  }
+  __device__ int Column(int c) const { return 4 * lane + c; }
+
+  __device__ void SetRow(int i, const Quad<T>& row) const {
+#pragma unroll
+    for (int part = 0; part < 4 / kLength; ++part)
+      OwnChunk(i, part) = Chunk<T>::Of([&](int c) { return row[part * kLength + c]; });
+  }
+
+  __device__ Quad<T> UnitRow(int j) const {
+    return Quad<T>::Of([&](int c) { return T(Column(c) == j); });
+  }
+
+  __device__ Quad<T> Before(int j, const Quad<T>& row) const {
+    return Quad<T>::Of([&](int c) { return Column(c) < j ? row[c] : T(0); });
+  }
+
+  __device__ T Broadcast(T x, int from_lane) const { return FromLane<kLanes>(x, from_lane); }
+  __device__ T Element(const Quad<T>& row, int j) const { return Broadcast(row.Select(j), j / 4); }
+
+  // The real part of x^H y.
+  __device__ Real Dot(const Quad<T>& x, const Quad<T>& y) const {
+    Real sum = 0;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) sum += Inner(x[c], y[c]);
+    return SumOverLanes<kLanes>(sum);
+  }
+
+  // Calls `visit(lower, upper)` once for each pair of mirrored entries, the diagonal included.
+  template <typename Visit>
+  __device__ void ForEachPair(int n, Visit visit) const {
+    __syncwarp();
+    for (int i = 0; i < n; ++i) {
+      for (int j = lane; j <= i; j += kLanes) visit(Entry(i, j), Entry(j, i));
+    }
+    __syncwarp();
+  }
+
+  __device__ void Transpose(int n) const {
+    ForEachPair(n, [](T& lower, T& upper) {
+      const T held = lower;
+      lower = upper;
+      upper = held;
+    });
+  }
+
+  const int lane, index;
+
+ private:
+  static constexpr int kLength = kChunkLength<T>;
+  static constexpr int kStride = 4 * kWarpSize + kLength;
+  static constexpr int kBandStride = 2 * kGroups + 1;  // Odd, to spread a group's rows over banks.
+
+  JAX_OPS_PORTABLE static int BandRows(int n) { return RoundUp((n + 1) * kBandStride, 2); }
+
+  __device__ Chunk<T>& OwnChunk(int i, int part) const {
+    return ChunkAt(entries_ + i * kStride + (part * kWarpSize + threadIdx.x) * kLength);
+  }
+
+  BandRow<Real>* const band_;
+  T* const entries_;
+};
+
+}  // namespace jax_ops::linalg

@@ -1,0 +1,191 @@
+"""The public functions: argument checks, dtypes and documentation."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_ops._arguments import as_array, static_integer
+from jax_ops._linalg import generalized, spectral
+from jax_ops._linalg.primitive import decompose
+from jax_ops._linalg.reference import Subset, Triangle, fix_phases
+from jax_ops._primitive import Arrays, Implementation
+
+if TYPE_CHECKING:
+    from jax._src.numpy.linalg import EighResult
+
+
+def eigh(
+    a: ArrayLike,
+    UPLO: str | None = None,
+    symmetrize_input: bool = True,
+    *,
+    b: ArrayLike | None = None,
+    subset_by_index: Sequence[int] | None = None,
+    implementation: Implementation = None,
+) -> "EighResult":
+    """Eigenvalues and eigenvectors of Hermitian matrices: a drop-in for `jnp.linalg.eigh`.
+
+    Args:
+        a: Matrices of shape `[..., n, n]`.
+        UPLO: The triangle to read if `symmetrize_input` is false: "L" (also None) or "U".
+        symmetrize_input: Whether to decompose `(a + a^H) / 2`.
+        b: Positive definite matrices, read as `a` is, whose leading axes broadcast with those of
+            `a`. The problem is then `a v = w b v`, with `V^H b V = I`.
+        subset_by_index: `(start, stop)` asks for only the k eigenpairs `start` to `stop - 1`.
+        implementation: "cuda" insists on a CUDA kernel and "xla" on `jax.lax.linalg.eigh`.
+            None takes a kernel wherever one fits.
+
+    Returns:
+        Ascending eigenvalues `[..., k]` and eigenvectors in the columns of `[..., n, k]`. An
+        eigenvector's largest component is real and positive. A matrix that is not finite, or a `b`
+        that is not positive definite, gives NaN.
+    """
+    triangle = _triangle("eigh", UPLO, symmetrize_input)
+    matrices = _as_problem("eigh", a, b)
+    dtype, subset = matrices[0].dtype, _subset("eigh", subset_by_index, matrices[0].shape[-1])
+    values, vectors = _solve(matrices, triangle, True, subset, implementation)
+    if vectors.dtype != dtype:
+        # Rounding can make an earlier component tie with the largest. Without the barrier XLA may
+        # skip the rounding when it compares them.
+        values = values.astype(dtype)
+        vectors = fix_phases(lax.optimization_barrier(vectors.astype(dtype)))
+    return _result_type()(values, vectors)
+
+
+def eigvalsh(
+    a: ArrayLike,
+    UPLO: str | None = "L",
+    *,
+    symmetrize_input: bool = True,
+    b: ArrayLike | None = None,
+    subset_by_index: Sequence[int] | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """Ascending eigenvalues `[..., k]`: a drop-in for `jnp.linalg.eigvalsh`.
+
+    The arguments are those of `eigh`. The kernels do no eigenvector work.
+    """
+    triangle = _triangle("eigvalsh", UPLO, symmetrize_input)
+    matrices = _as_problem("eigvalsh", a, b)
+    subset = _subset("eigvalsh", subset_by_index, matrices[0].shape[-1])
+    (values,) = _solve(matrices, triangle, False, subset, implementation)
+    return values.astype(jnp.finfo(matrices[0].dtype).dtype)
+
+
+def matrix_function(
+    a: ArrayLike,
+    f: Callable[..., ArrayLike],
+    *args: ArrayLike,
+    implementation: Implementation = None,
+) -> Array:
+    """`V f(w, *args) V^H`, where `w, V = eigh(a)`.
+
+    Unlike that formula written out, it has the right first derivative where eigenvalues repeat.
+    Second derivatives in `a` are NaN there.
+
+    Args:
+        a: Matrices of shape `[..., n, n]`. They are symmetrised first.
+        f: Maps one eigenvalue, and one element of each of `args`, to a scalar. It must support
+            `jax.jvp`.
+        *args: Differentiable arrays that broadcast against the leading axes of `a`.
+        implementation: As for `eigh`.
+
+    Returns:
+        Matrices `[..., n, n]` of the dtype of `a`, or a complex one if `f` is complex.
+    """
+    matrices = _as_matrices("matrix_function: a", a)
+    if not callable(f):
+        raise TypeError(f"matrix_function: f is {type(f).__name__}, expected a function")
+    arrays = [jnp.asarray(arg) for arg in args]
+    try:
+        jnp.broadcast_shapes(matrices.shape[:-2], *(x.shape for x in arrays))
+    except ValueError:
+        raise ValueError(
+            f"matrix_function: args have shapes {[x.shape for x in arrays]}, expected shapes "
+            f"that broadcast with the leading axes of a, {matrices.shape[:-2]}"
+        ) from None
+    result = spectral.apply(_widen(matrices), f, arrays, implementation)
+    return result if jnp.iscomplexobj(result) else result.astype(matrices.dtype)
+
+
+@functools.cache
+def _result_type() -> Any:
+    """JAX's own, which has no public name. The branches of a `cond` must return the same type."""
+    return type(jax.eval_shape(jnp.linalg.eigh, jax.ShapeDtypeStruct((1, 1), jnp.float32)))
+
+
+def _solve(
+    matrices: Arrays,
+    triangle: Triangle,
+    vectors: bool,
+    subset: Subset,
+    implementation: Implementation,
+) -> Arrays:
+    solve = decompose if len(matrices) == 1 else generalized.decompose_pair
+    return solve(
+        *map(_widen, matrices),
+        triangle=triangle,
+        vectors=vectors,
+        subset=subset,
+        implementation=implementation,
+    )
+
+
+def _as_problem(name: str, a: ArrayLike, b: ArrayLike | None) -> Arrays:
+    """`a`, and `b` if there is one, in a common dtype."""
+    a = _as_matrices(f"{name}: a", a)
+    if b is None:
+        return [a]
+    b = _as_matrices(f"{name}: b", b)
+    leading = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+    if b.shape[-1] != a.shape[-1] or any(x != y and 1 not in (x, y) for x, y in leading):
+        raise ValueError(
+            f"{name}: b has shape {b.shape}, expected matrices of the size of a, {a.shape}, "
+            "with leading axes that broadcast"
+        )
+    return [x.astype(jnp.result_type(a, b)) for x in (a, b)]
+
+
+def _as_matrices(where: str, a: ArrayLike) -> Array:
+    a = as_array(where, a)
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise ValueError(f"{where} has shape {a.shape}, expected [..., n, n]")
+    if jnp.issubdtype(a.dtype, jnp.inexact):
+        return a
+    return a.astype(jnp.float64 if a.dtype.itemsize == 8 else jnp.float32)
+
+
+def _widen(a: Array) -> Array:
+    return a.astype(jnp.float32) if a.dtype.itemsize < 4 else a
+
+
+def _subset(name: str, subset_by_index: Any, n: int) -> Subset:
+    if subset_by_index is None:
+        return None
+    where = f"{name}: subset_by_index"
+    try:
+        start, stop = subset_by_index
+    except (TypeError, ValueError):
+        raise TypeError(f"{where} is {subset_by_index!r}, expected (start, stop)") from None
+    start, stop = static_integer(f"{where}[0]", start), static_integer(f"{where}[1]", stop)
+    if not 0 <= start <= stop <= n:
+        raise ValueError(f"{where} is {(start, stop)}, expected 0 <= start <= stop <= {n}")
+    return None if (start, stop) == (0, n) else (start, stop)
+
+
+def _triangle(name: str, UPLO: str | None, symmetrize_input: bool) -> Triangle:
+    if getattr(UPLO, "ndim", 0) or isinstance(UPLO, list):
+        raise TypeError(
+            f"{name}: the second argument is UPLO, not a matrix; "
+            f"for a generalized problem write {name}(a, b=...)"
+        )
+    if UPLO not in (None, "L", "U"):
+        raise ValueError(f"{name}: UPLO is {UPLO!r}, expected None, 'L' or 'U'")
+    if symmetrize_input:
+        return Triangle.BOTH
+    return Triangle.UPPER if UPLO == "U" else Triangle.LOWER

@@ -1,0 +1,93 @@
+"""The eigh primitive and its derivative."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_ops._linalg import reference
+from jax_ops._linalg.kernels import KERNELS
+from jax_ops._linalg.reference import Subset, Triangle, adjoint, hermitian, peak_mask, select
+from jax_ops._primitive import Arrays, Implementation, Operator
+
+matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def diagonal_mask(matrices: Array) -> Array:
+    """True on the diagonal, with the rank of `matrices`."""
+    return lax.expand_dims(jnp.eye(matrices.shape[-1], dtype=bool), range(matrices.ndim - 2))
+
+
+def _results(
+    a: jax.ShapeDtypeStruct, *, triangle: Triangle, vectors: bool, subset: Subset = None
+) -> list[jax.ShapeDtypeStruct]:
+    n = a.shape[-1]
+    count = n if subset is None else subset[1] - subset[0]
+    values = jax.ShapeDtypeStruct((count,), jnp.finfo(a.dtype).dtype)
+    return [values, jax.ShapeDtypeStruct((n, count), a.dtype)] if vectors else [values]
+
+
+def _jvp(
+    primals: Arrays,
+    tangents: Arrays,
+    *,
+    triangle: Triangle,
+    vectors: bool,
+    implementation: Implementation,
+    subset: Subset = None,
+) -> tuple[Arrays, Arrays]:
+    """With M = V^H dA V: dw = diag(M), and dV = V C, where C_ij = M_ij / (w_j - w_i) for i != j.
+
+    So an eigenvector's derivative involves all the others, even those outside the subset.
+    """
+    solve = functools.partial(
+        decompose, *primals, triangle=triangle, vectors=True, implementation=implementation
+    )
+    if vectors:
+        all_w, all_v = solve()
+        w, v = select(all_w, subset), select(all_v, subset)
+    else:
+        w, v = solve(subset=subset)
+    moved = matmul(hermitian(tangents[0], triangle), v)
+    w_dot = jnp.sum(jnp.conj(v) * moved, axis=-2).real
+    if not vectors:
+        return [w], [w_dot]
+    diagonal = select(diagonal_mask(all_v), subset)
+    gaps = jnp.where(diagonal, 1, w[..., None, :] - all_w[..., :, None]).astype(v.dtype)
+    coupling = _divide_by_gaps(jnp.where(diagonal, 0, matmul(adjoint(all_v), moved)), gaps)
+    return [w, v], [w_dot, _keep_peaks_real(v, matmul(all_v, coupling))]
+
+
+def _keep_peaks_real(v: Array, v_dot: Array) -> Array:
+    """Adds to `v_dot` the turn of each column that the phase rule makes."""
+    if not jnp.iscomplexobj(v) or v.size == 0:
+        return v_dot
+    at_peak = peak_mask(v)
+    height, drift = (
+        jnp.sum(jnp.where(at_peak, x, 0), axis=-2, keepdims=True) for x in (v.real, v_dot.imag)
+    )
+    return v_dot - 1j * v * (drift / height).astype(v.dtype)
+
+
+def _divide_by_gaps(x: Array, gaps: Array) -> Array:
+    """x / gaps with 0 / 0 = 0, as a linear map whose transpose does the same.
+
+    So a pair of equal eigenvalues spoils a derivative only if their eigenvectors take part in it.
+    """
+    return lax.custom_linear_solve(
+        lambda y: gaps * y,
+        x,
+        solve=lambda _, y: y / jnp.where((y == 0) & (gaps == 0), 1, gaps),
+        symmetric=True,
+    )
+
+
+decompose: Operator = Operator(
+    "eigh",
+    core_ranks=[2],
+    results=_results,
+    reference=reference.decompose,
+    kernels=KERNELS,
+    jvp=_jvp,
+)

@@ -1,0 +1,64 @@
+"""eigh's cases in the contract suite."""
+
+import jax.numpy as jnp
+
+import jax_ops
+from tests.contract import weighted_spectrum
+from tests.contract.cases import Case, float32
+from tests.linalg import matrices, plain
+
+
+def _damped_root(w, damping):
+    return (w + damping) ** -0.5
+
+
+# Four devices divide n, so a wrongly split matrix would compile and be caught by its values.
+_N = 4
+_ON_EIGH_KERNELS = {
+    "unfit_cause": "n = 16385.*end at 16384",
+    "targets": ["jax_ops_eigh"],
+    "has_cpu_kernel": True,
+}
+
+CASES = [
+    Case(
+        "eigh",
+        function=jax_ops.eigh,
+        formula=plain.eigh,
+        example=lambda rng: [matrices.lopsided(rng, _N)],
+        unfit=float32((16385, 16385)),
+        **_ON_EIGH_KERNELS,
+    ),
+    Case(
+        "eigvalsh",
+        function=jax_ops.eigvalsh,
+        formula=jnp.linalg.eigvalsh,
+        example=lambda rng: [matrices.lopsided(rng, _N)],
+        unfit=float32((16385, 16385)),
+        **_ON_EIGH_KERNELS,
+    ),
+    Case(
+        "matrix_function",
+        function=lambda a, x, **options: jax_ops.matrix_function(a, _damped_root, x, **options),
+        formula=lambda a, x: plain.matrix_function(a, _damped_root, x),
+        example=lambda rng: [matrices.lopsided(rng, _N), rng.uniform(0.1, 1)],
+        unfit=float32((16385, 16385), ()),
+        **_ON_EIGH_KERNELS,
+    ),
+    Case(
+        "weighted_spectrum",
+        function=weighted_spectrum.weighted_spectrum,
+        formula=weighted_spectrum.formula,
+        example=lambda rng: [matrices.lopsided(rng, _N), rng.uniform(0.1, 1, _N)],
+        unfit=float32((16385, 16385), (16385,)),
+        **_ON_EIGH_KERNELS,
+    ),
+    Case(
+        "weighted_spectrum_with_backward",
+        function=weighted_spectrum.with_backward,
+        formula=weighted_spectrum.formula,
+        example=lambda rng: [matrices.lopsided(rng, _N), rng.uniform(0.1, 1, _N)],
+        unfit=float32((16385, 16385), (16385,)),
+        **_ON_EIGH_KERNELS,
+    ),
+]
