@@ -3,9 +3,15 @@
 It runs under whichever Python the machine has, so it keeps to 3.8 and the standard library.
 """
 
+from __future__ import annotations
+
+import math
+import os
+import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -21,6 +27,11 @@ USAGE = """usage: python3 run.py COMMAND [ARGUMENT ...]
   benchmark  time jax_ops beside its peers
   uv         run uv itself"""
 
+OLDEST_ARCHITECTURE, NEWEST_ARCHITECTURE = 80, 121
+WITHOUT_CUDA = "JAX_OPS_CUDA=OFF"
+# Seconds on one core of a server: the CPU kernels, and the CUDA ones for one kind of card.
+HOST_SECONDS, CUDA_SECONDS = 40, 360
+
 
 def find_uv() -> str:
     """uv from PATH, or else a private copy that is installed on first use."""
@@ -33,10 +44,39 @@ def find_uv() -> str:
     return str(private / "uv")
 
 
-def has_nvidia_gpu() -> bool:
+def find_architectures() -> list[int]:
+    """The compute capabilities of this machine's NVIDIA GPUs: 90 for 9.0."""
     if not shutil.which("nvidia-smi"):
-        return False
-    return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")
+        return []
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True).stdout
+    return sorted({int(x.replace(".", "")) for x in re.findall(r"^\d+\.\d$", answer, re.MULTILINE)})
+
+
+def build_settings(architectures: list[int], environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that make the build compile for these cards alone. The user's own stand."""
+    defines = environment.get("SKBUILD_CMAKE_DEFINE", "")
+    if "CUDAARCHS" in environment or "JAX_OPS_CUDA" in defines:
+        return {}
+    # A card that the compiler does not know gets PTX, which its driver compiles.
+    targets = {
+        f"{x}-real" if x <= NEWEST_ARCHITECTURE else "90-virtual"
+        for x in architectures
+        if x >= OLDEST_ARCHITECTURE
+    }
+    if targets:
+        return {"CUDAARCHS": ";".join(sorted(targets))}
+    return {"SKBUILD_CMAKE_DEFINE": ";".join(filter(None, [defines, WITHOUT_CUDA]))}
+
+
+def describe_build(environment: Mapping[str, str], cores: int) -> str:
+    if WITHOUT_CUDA in environment.get("SKBUILD_CMAKE_DEFINE", ""):
+        what, seconds = "the CPU kernels alone", HOST_SECONDS
+    else:
+        targets = re.findall(r"\d+", environment.get("CUDAARCHS", "80;90"))
+        what = f"the CUDA kernels for {' and '.join('sm_' + x for x in targets) or 'this card'}"
+        seconds = HOST_SECONDS + CUDA_SECONDS * max(len(targets), 1)
+    return f"Compiling {what}: about {math.ceil(seconds / cores / 60)} min on {cores} cores."
 
 
 def main() -> int:
@@ -49,11 +89,19 @@ def main() -> int:
     except subprocess.CalledProcessError:
         print("Could not install uv. Put it on PATH, or install python3-venv.", file=sys.stderr)
         return 1
+    architectures = find_architectures()
+    # Everything that installs into .venv shares one build. A wheel is for other machines too.
+    if name != "uv" or arguments[:1] in (["run"], ["sync"]):
+        os.environ.update(build_settings(architectures, os.environ))
     if name == "uv":
         return subprocess.call([uv, *arguments], cwd=ROOT)
 
     # uv finds Python 3.12, and rebuilds the editable install whenever its sources change.
-    run = [uv, "run", "--extra", "cuda13"] if has_nvidia_gpu() else [uv, "run"]
+    extras = ["--extra", "cuda13"] if architectures else []
+    check = [uv, "sync", "--check", "--inexact", *extras]
+    if subprocess.run(check, cwd=ROOT, capture_output=True).returncode:
+        print(describe_build(os.environ, os.cpu_count() or 1), file=sys.stderr, flush=True)
+    run = [uv, "run", *extras]
     # uv hides a good build's output, so say here whether the CUDA kernels were built.
     if failure := subprocess.call([*run, "python", "-m", "jax_ops"], cwd=ROOT):
         return failure
