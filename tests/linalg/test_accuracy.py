@@ -79,6 +79,16 @@ def test_entries_near_the_ends_of_the_range(dtype, n, implementation):
     assert_solved((dense * np.array(scales)[:, None, None]).astype(dtype), (), implementation)
 
 
+@kernel_sizes(4, 20, 70)
+def test_a_row_of_any_smallness(dtype, n, implementation):
+    """Somewhere along the way its pivot, and then all of it, becomes negligible."""
+    a = families.sample("dense", 1000, n, dtype)
+    scales = np.geomspace(1, np.finfo(dtype).tiny ** 0.6, len(a))[:, None]
+    a[:, -1] *= scales
+    a[:, :-1, -1] *= scales
+    assert_solved(a, (), implementation)
+
+
 @kernel_sizes(2, 3, dtypes=["complex64", "complex128"])
 def test_the_lead_of_a_tied_peak_stays_within_the_limits(rng, dtype, n, implementation):
     upper = np.triu(np.exp(2j * np.pi * rng.random((20_000, n, n))), 1)

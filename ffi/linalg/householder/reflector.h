@@ -17,7 +17,8 @@ struct Reflector {
 
   JAX_OPS_PORTABLE Reflector(T pivot, Real tail_square) {
     const Polar<T> polar(pivot);
-    const Real square = Square(pivot) + tail_square;
+    // A complex pivot that counts as zero must do so throughout, or the reflection is not unitary.
+    const Real square = (kIsComplex<T> && polar.length == 0 ? 0 : Square(pivot)) + tail_square;
     const Real inverse_norm = InverseSqrt(square), norm = square * inverse_norm;
     const bool needed = tail_square > kNegligibleSquare<Real>;
     beta = needed ? polar.phase * -norm : pivot;
