@@ -47,7 +47,7 @@ def assert_plan_is_right(a, legs):
 @pytest.mark.parametrize("link", plans.LINKS)
 def test_each_link_from_start_to_end(link, card, dtype):
     """Its smallest team, whose tiles overflow the chip, its largest, and one between."""
-    n = lines(dtype, 19)
+    n = lines(dtype, 13 if link == "alone" else 19)
     a = families.one_of_each(FAMILIES, n, dtype)
     with as_on(card):
         legs = [x for x in solvers_for(dtype).planner(len(a)).legs(n) if x.link.name == link]

@@ -55,9 +55,9 @@ class Block {
     tiles_.Load(job_.tiles[matrix_], Scaling<Real>(IsFirstLeg() ? *job_.largest[matrix_] : 0));
     LoadVectors();
     __syncthreads();
-    for (int last = leg_.size - 1; last >= leg_.final_size;) {
-      const int line = last / kSide, tiles = share_.Tiles(line + 1), above = share_.Tiles(line);
-      for (; last >= line * kSide; --last) {
+    for (int line = leg_.lines - 1, last = leg_.size - 1; last >= leg_.final_size; --line) {
+      const int tiles = share_.Tiles(line + 1), above = share_.Tiles(line);
+      for (const int bottom = line * kSide; last >= bottom; --last) {
         link_.BeginStep(last);
         tiles_.Pass(job_.tiles[matrix_], tiles, above, last,
                     [&](int run, const Run<T>& entries) { link_.TakeRow(run, entries, last); });
@@ -139,23 +139,27 @@ class Block {
   // Turns x into the reflector u and A x into w, and updates the last column into the next x.
   __device__ void Reflect(int last) const {
     if (kRun * share_.Run(threadIdx.x) > last) return;
+    // These are asked for first, to arrive while the scalars are worked out.
+    int q = threadIdx.x;
+    Run<T> x = Vectors()[q].x, product = Vectors()[q].w, row = shared_.LastRow()[q];
     const Step<T> step(link_.Sums(last));
+    if (q == 0) Scalars().diagonal = step.diagonal(), Scalars().upper = step.upper();
 #pragma unroll 1
-    for (int q = threadIdx.x; kRun * share_.Run(q) <= last; q += blockDim.x) {
+    while (true) {
       const int to_last = last - kRun * share_.Run(q);
-      VectorRuns<T>& runs = Vectors()[q];
-      const Run<T> x = runs.x, product = runs.w, row = shared_.LastRow()[q];
       Run<T> u, w, next;
 #pragma unroll
       for (int c = 0; c < kRun; ++c) {
         const auto entries = step.At(c == to_last, x[c], product[c], Conj(row[c]));
         u[c] = entries.u, w[c] = entries.w, next[c] = entries.next;
       }
-      runs.u = u, runs.w = w;
-      runs.x = Run<T>::Of([&](int c) { return c < to_last - 1 ? next[c] : T(0); });
+      Vectors()[q].u = u, Vectors()[q].w = w;
+      Vectors()[q].x = Run<T>::Of([&](int c) { return c < to_last - 1 ? next[c] : T(0); });
       if (unsigned(to_last - 1) < kRun) Scalars().pivots[~last & 1] = next.Select(last - 1);
+      q += blockDim.x;
+      if (kRun * share_.Run(q) > last) return;
+      x = Vectors()[q].x, product = Vectors()[q].w, row = shared_.LastRow()[q];
     }
-    if (threadIdx.x == 0) Scalars().diagonal = step.diagonal(), Scalars().upper = step.upper();
   }
 
   // Writes out what the step for row `last` found. The last warps of the writers share the work.

@@ -41,25 +41,26 @@ enum Term {
 
 using Terms = std::array<float, kTermCount>;
 
-// Nanoseconds for each term. `python -m benchmarks eigh-fit` measures them and prints these lines.
+// Nanoseconds for each term on an H200, with a typical error of 4% a leg. The benchmark part
+// eigh-fit measures them and prints these lines.
 template <typename T>
 inline constexpr Terms kCosts{};
 
 template <>
-inline constexpr Terms kCosts<float>{700, 119,  127, 19,   137,  14,  0,   178, 20,
-                                     235, 478,  6,   731,  780,  108, 900, 1,   300,
-                                     2,   8000, 190, 4000, 2000, 170, 230};
+inline constexpr Terms kCosts<float>{598,   151,  99.9, 23.4, 87.5, 5.66, 125, 209, 25.6,
+                                     147,   706,  12.3, 555,  560,  209,  478, 0,   528,
+                                     0.902, 8270, 140,  0,    5190, 400,  0};
 template <>
-inline constexpr Terms kCosts<double>{900, 100,  100, 19,   80,   14,  0,   178, 20,
-                                      235, 478,  6,   731,  780,  108, 900, 1,   300,
-                                      2,   8000, 95,  4000, 2000, 170, 120};
+inline constexpr Terms kCosts<double>{751,  132,  51.6, 12,   85.5, 4.32, 0,   110,  26,
+                                      289,  962,  14.4, 1030, 428,  0,    605, 1.02, 673,
+                                      2.02, 7310, 67.8, 355,  2440, 414,  0};
 template <>
-inline constexpr Terms kCosts<Complex64>{800, 100,  100, 19,   80,   14,  0,   178, 20,
-                                         235, 478,  6,   731,  780,  108, 900, 1,   300,
-                                         2,   8000, 95,  4000, 2000, 170, 120};
+inline constexpr Terms kCosts<Complex64>{579,   225,  28.3, 15.3, 61.2, 8.12, 0,   181,  25.7,
+                                         204,   446,  13.9, 1160, 293,  0,    515, 1.35, 692,
+                                         0.825, 7870, 70.8, 532,  3690, 219,  11};
 template <>
-inline constexpr Terms kCosts<Complex128>{1100, 170,  140, 40,   137,  28,  0,   178, 20,
-                                          400,  478,  6,   1300, 780,  200, 900, 1,   300,
-                                          4,    8000, 190, 4000, 2000, 170, 230};
+inline constexpr Terms kCosts<Complex128>{266, 226,   89,   37.8, 89.7, 16.4, 700, 0,    59.6,
+                                          292, 1580,  17.6, 602,  175,  191,  361, 7.39, 827,
+                                          0,   10200, 162,  546,  1960, 514,  0};
 
 }  // namespace jax_ops::linalg::reduction

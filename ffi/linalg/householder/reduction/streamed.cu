@@ -261,58 +261,43 @@ __global__ void __launch_bounds__(kThreads, 2)
   Panel<T>(job).Reduce(size, final_size);
 }
 
-// The tiles of a column that a warp updates together, to share that column's loads.
-template <typename T>
-constexpr int kStacked = 8192 / (kTileEntries<T> * sizeof(T));
-
-// A block's tiles are about square, so that its warps share their vectors in L1.
-constexpr int kUpdatedColumns = 4;
-template <typename T>
-constexpr int kUpdatedLines = kMaxWarps / kUpdatedColumns * kStacked<T>;
-
-// Applies the pending steps to the first `lines`, or before the first panel scales them.
+// Applies the pending steps to the first `lines`, or before the first panel scales them. A warp
+// has a tile, and a block a column of a patch.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2) UpdateTiles(Reduction<T> job, int lines, int steps) {
-  const int warp = WarpIndex(), column = blockIdx.x * kUpdatedColumns + warp % kUpdatedColumns;
-  const int top = blockIdx.y * kUpdatedLines<T> + warp / kUpdatedColumns * kStacked<T>;
-  if (max(top, column) >= min(top + kStacked<T>, lines)) return;
-  // Tiles outside the triangle repeat one inside, and are not stored.
-  const auto line = [&](int i) { return min(max(top + i, column), lines - 1); };
-  const auto home = [&](int i) {
-    return job.tiles.first + (TileCount(line(i)) + column) * kTileEntries<T>;
-  };
-  Tile<T> tiles[kStacked<T>];
-#pragma unroll
-  for (int i = 0; i < kStacked<T>; ++i) tiles[i].Load(home(i), Lane());
+  const int patch_row = TriangleRow(blockIdx.y);
+  const int line = patch_row * kPatchLines + WarpIndex();
+  const int column = (blockIdx.y - TileCount(patch_row)) * kPatchLines + blockIdx.x;
+  if (line >= lines || column > line) return;
+
+  T* home = job.tiles.first + (TileCount(line) + column) * kTileEntries<T>;
+  Tile<T> tile;
+  tile.Load(home, Lane());
   if (steps == 0) {
     const Scaling<RealOf<T>> scaling(*job.largest.first);
-#pragma unroll
-    for (Tile<T>& tile : tiles) tile.Map([&](T entry) { return scaling.Apply(entry); });
+    tile.Map([&](T entry) { return scaling.Apply(entry); });
   }
   const Pending<T> pending(job);
   const TileShare lanes(Lane());
-#pragma unroll 2
+#pragma unroll 4
   for (int step = 0; step < steps; ++step) {
     const auto* u = reinterpret_cast<const Run<T>*>(pending.Vector(2 * step));
     const auto* w = reinterpret_cast<const Run<T>*>(pending.Vector(2 * step + 1));
+    const int row = line * kLineRuns + lanes.row;
 #pragma unroll
-    for (int i = 0; i < 2 * kStacked<T>; ++i) {
-      const int row = line(i / 2) * kLineRuns + lanes.row;
-      const int run = column * kLineRuns + lanes.columns[i % 2];
-      tiles[i / 2].Update(i % 2, u[row], w[row], u[run], w[run]);
+    for (int half = 0; half < 2; ++half) {
+      const int run = column * kLineRuns + lanes.columns[half];
+      tile.Update(half, u[row], w[row], u[run], w[run]);
     }
   }
-#pragma unroll
-  for (int i = 0; i < kStacked<T>; ++i) {
-    if (top + i == line(i)) tiles[i].Store(home(i), Lane());
-  }
+  tile.Store(home, Lane());
 }
 
 template <typename T>
 cudaError_t ReduceOne(const Reduction<T>& job, const Leg& leg, cudaStream_t stream) {
   const auto update = [&](int size, int steps) {
     const int lines = CeilDiv(size, kTileSide<T>);
-    const dim3 blocks(CeilDiv(lines, kUpdatedColumns), CeilDiv(lines, kUpdatedLines<T>));
+    const dim3 blocks(kPatchLines, TileCount(CeilDiv(lines, kPatchLines)));
     return Launch(UpdateTiles<T>, {blocks, kThreads}, stream, job, lines, steps);
   };
   JAX_OPS_CUDA_TRY(update(leg.size, 0));
