@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ops._arguments import as_array, static_integer
+from jax_ops._arguments import as_array, require_type, static_integer
 from jax_ops._linalg import generalized, spectral
 from jax_ops._linalg.primitive import decompose
 from jax_ops._linalg.reference import Subset, Triangle, fix_phases
@@ -81,36 +82,58 @@ def matrix_function(
     a: ArrayLike,
     f: Callable[..., ArrayLike],
     *args: ArrayLike,
+    psd: bool = False,
+    rtol: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Array:
     """`V f(w, *args) V^H`, where `w, V = eigh(a)`.
 
-    Unlike that formula written out, it has the right first derivative where eigenvalues repeat.
-    Second derivatives in `a` are NaN there.
+    Unlike that formula written out, it has the right first and second derivatives where eigenvalues
+    repeat.
 
     Args:
         a: Matrices of shape `[..., n, n]`. They are symmetrised first.
         f: Maps one eigenvalue, and one element of each of `args`, to a scalar. It must support
             `jax.jvp`.
         *args: Differentiable arrays that broadcast against the leading axes of `a`.
+        psd: Whether `a` is positive semidefinite but for rounding. Negative eigenvalues then count
+            as zero, and derivatives there are one-sided, or at fixed rank if f'(0) is infinite.
+        rtol: Eigenvalues whose magnitude is at most this times the largest contribute nothing. It
+            broadcasts like `args`.
         implementation: As for `eigh`.
 
     Returns:
         Matrices `[..., n, n]` of the dtype of `a`, or a complex one if `f` is complex.
     """
-    matrices = _as_matrices("matrix_function: a", a)
+    matrices = as_matrices("matrix_function: a", a)
     if not callable(f):
         raise TypeError(f"matrix_function: f is {type(f).__name__}, expected a function")
+    require_type("matrix_function: psd", psd, bool)
     arrays = [jnp.asarray(arg) for arg in args]
+    _require_broadcast("args have shapes", arrays, matrices.shape[:-2])
+    tolerance = None if rtol is None else _as_tolerance(rtol)
+    if tolerance is not None:
+        _require_broadcast("rtol and args have shapes", [tolerance, *arrays], matrices.shape[:-2])
+    result = spectral.apply(_widen(matrices), f, arrays, tolerance, psd, implementation)
+    return result if jnp.iscomplexobj(result) else result.astype(matrices.dtype)
+
+
+def _require_broadcast(what: str, arrays: Arrays, leading: tuple[int, ...]) -> None:
     try:
-        jnp.broadcast_shapes(matrices.shape[:-2], *(x.shape for x in arrays))
+        jnp.broadcast_shapes(leading, *(x.shape for x in arrays))
     except ValueError:
         raise ValueError(
-            f"matrix_function: args have shapes {[x.shape for x in arrays]}, expected shapes "
-            f"that broadcast with the leading axes of a, {matrices.shape[:-2]}"
+            f"matrix_function: {what} {[x.shape for x in arrays]}, expected shapes "
+            f"that broadcast with the leading axes of a, {leading}"
         ) from None
-    result = spectral.apply(_widen(matrices), f, arrays, implementation)
-    return result if jnp.iscomplexobj(result) else result.astype(matrices.dtype)
+
+
+def _as_tolerance(rtol: Any) -> Array:
+    if not isinstance(rtol, jax.core.Tracer):
+        given = np.asarray(rtol)
+        if given.dtype.kind not in "fiuV" or not (given >= 0).all():
+            raise ValueError(f"matrix_function: rtol is {rtol!r}, expected numbers of at least 0")
+    return lax.stop_gradient(jnp.asarray(rtol))
 
 
 @functools.cache
@@ -138,10 +161,10 @@ def _solve(
 
 def _as_problem(name: str, a: ArrayLike, b: ArrayLike | None) -> Arrays:
     """`a`, and `b` if there is one, in a common dtype."""
-    a = _as_matrices(f"{name}: a", a)
+    a = as_matrices(f"{name}: a", a)
     if b is None:
         return [a]
-    b = _as_matrices(f"{name}: b", b)
+    b = as_matrices(f"{name}: b", b)
     leading = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
     if b.shape[-1] != a.shape[-1] or any(x != y and 1 not in (x, y) for x, y in leading):
         raise ValueError(
@@ -151,7 +174,7 @@ def _as_problem(name: str, a: ArrayLike, b: ArrayLike | None) -> Arrays:
     return [x.astype(jnp.result_type(a, b)) for x in (a, b)]
 
 
-def _as_matrices(where: str, a: ArrayLike) -> Array:
+def as_matrices(where: str, a: ArrayLike) -> Array:
     a = as_array(where, a)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ValueError(f"{where} has shape {a.shape}, expected [..., n, n]")

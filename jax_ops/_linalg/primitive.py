@@ -8,15 +8,9 @@ from jax import Array, lax
 
 from jax_ops._linalg import reference
 from jax_ops._linalg.kernels import KERNELS
+from jax_ops._linalg.products import diagonal_mask, matmul
 from jax_ops._linalg.reference import Subset, Triangle, adjoint, hermitian, peak_mask, select
 from jax_ops._primitive import Arrays, Implementation, Operator
-
-matmul = functools.partial(jnp.matmul, precision="highest")
-
-
-def diagonal_mask(matrices: Array) -> Array:
-    """True on the diagonal, with the rank of `matrices`."""
-    return lax.expand_dims(jnp.eye(matrices.shape[-1], dtype=bool), range(matrices.ndim - 2))
 
 
 def _results(
@@ -37,26 +31,42 @@ def _jvp(
     implementation: Implementation,
     subset: Subset = None,
 ) -> tuple[Arrays, Arrays]:
-    """With M = V^H dA V: dw = diag(M), and dV = V C, where C_ij = M_ij / (w_j - w_i) for i != j.
-
-    So an eigenvector's derivative involves all the others, even those outside the subset.
-    """
     solve = functools.partial(
         decompose, *primals, triangle=triangle, vectors=True, implementation=implementation
     )
-    if vectors:
-        all_w, all_v = solve()
-        w, v = select(all_w, subset), select(all_v, subset)
-    else:
-        w, v = solve(subset=subset)
-    moved = matmul(hermitian(tangents[0], triangle), v)
-    w_dot = jnp.sum(jnp.conj(v) * moved, axis=-2).real
+    a_dot = hermitian(tangents[0], triangle)
     if not vectors:
-        return [w], [w_dot]
+        w, v = solve(subset=subset)
+        return [w], [_rayleigh_quotients(v, matmul(a_dot, v))]
+    # An eigenvector's derivative involves all the others, even those outside the subset.
+    w, v = solve()
+    return [select(w, subset), select(v, subset)], _tangents(w, v, a_dot, subset)
+
+
+@jax.custom_jvp
+def with_derivatives(a: Array, w: Array, v: Array) -> Arrays:
+    """`w` and `v`, the eigenpairs of the symmetrised `a`, which now move with it."""
+    return [w, v]
+
+
+@with_derivatives.defjvp
+def _with_derivatives_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    w, v = with_derivatives(*primals)
+    return [w, v], _tangents(w, v, hermitian(tangents[0], Triangle.BOTH), None)
+
+
+def _rayleigh_quotients(v: Array, moved: Array) -> Array:
+    return jnp.sum(jnp.conj(v) * moved, axis=-2).real
+
+
+def _tangents(all_w: Array, all_v: Array, a_dot: Array, subset: Subset) -> Arrays:
+    """With M = V^H dA V: dw = diag(M), and dV = V C, where C_ij = M_ij / (w_j - w_i) for i != j."""
+    w, v = select(all_w, subset), select(all_v, subset)
+    moved = matmul(a_dot, v)
     diagonal = select(diagonal_mask(all_v), subset)
     gaps = jnp.where(diagonal, 1, w[..., None, :] - all_w[..., :, None]).astype(v.dtype)
     coupling = _divide_by_gaps(jnp.where(diagonal, 0, matmul(adjoint(all_v), moved)), gaps)
-    return [w, v], [w_dot, _keep_peaks_real(v, matmul(all_v, coupling))]
+    return [_rayleigh_quotients(v, moved), _keep_peaks_real(v, matmul(all_v, coupling))]
 
 
 def _keep_peaks_real(v: Array, v_dot: Array) -> Array:

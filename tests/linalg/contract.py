@@ -46,6 +46,15 @@ CASES = [
         **_ON_EIGH_KERNELS,
     ),
     Case(
+        "tree_eigh",
+        function=lambda a, **options: jax_ops.tree_eigh([a, -2 * a], **options),
+        formula=lambda a: tuple(map(list, zip(plain.eigh(a), plain.eigh(-2 * a), strict=True))),
+        stacked=2,
+        example=lambda rng: [matrices.lopsided(rng, _N)],
+        unfit=float32((16385, 16385)),
+        **_ON_EIGH_KERNELS,
+    ),
+    Case(
         "weighted_spectrum",
         function=weighted_spectrum.weighted_spectrum,
         formula=weighted_spectrum.formula,

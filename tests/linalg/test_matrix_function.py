@@ -79,21 +79,6 @@ def test_small_eigenvalues_are_not_mistaken_for_equal_ones():
     np.testing.assert_allclose(tangent, 1 / np.add.outer(np.sqrt(w), np.sqrt(w)), rtol=1e-5)
 
 
-def test_clamping_eigenvalues_that_round_below_zero(rng):
-    factor = matrices.gaussian(rng, (6, 2), np.float32)
-
-    def root(x):
-        gram = jnp.matmul(x, x.T, precision="highest")
-        return jax_ops.matrix_function(gram, lambda w: jnp.sqrt(jnp.maximum(w, 0) + 0.1))
-
-    def with_gradient(square):
-        return lambda x: (square(x), jax.grad(lambda y: jnp.sum(jnp.sin(square(y))))(x))
-
-    actual = jax.jit(with_gradient(lambda x: jnp.matmul(root(x), root(x), precision="highest")))
-    expected = in_float64(with_gradient(lambda x: x @ x.T + 0.1 * jnp.eye(6)), factor)
-    assert_close(actual(factor), expected, NEAR_REPEAT_TOLERANCE)
-
-
 @pytest.mark.parametrize(
     ("leading", "damping_shape"), [((3,), ()), ((3,), (3,)), ((2, 3), (2, 1)), ((), (3,))], ids=str
 )
@@ -117,9 +102,10 @@ def test_f_sees_scalars_and_any_number_of_args():
     assert_close(actual, np.diag([9, -1]), 1e-6)
 
 
-def test_f_may_close_over_a_differentiated_value():
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])
+def test_f_may_close_over_a_differentiated_value(wrap):
     def trace(scale):
-        return jnp.trace(jax_ops.matrix_function(np.eye(3), lambda w: jnp.exp(scale * w)))
+        return jnp.trace(jax_ops.matrix_function(np.eye(3), wrap(lambda w: jnp.exp(scale * w))))
 
     assert_close(jax.jit(jax.grad(trace))(2.0), 3 * np.exp(2), 1e-6)
 
@@ -168,7 +154,7 @@ def curvature(function):
 
     def products(a, direction):
         def loss(x):
-            return jnp.sum(jnp.sin(function(x) / 10))
+            return jnp.sum(jnp.sin(function(x) / 10)).real
 
         def along(g):
             return lambda x: jax.jvp(g, (x,), (direction,))[1]
@@ -176,7 +162,7 @@ def curvature(function):
         return (
             along(jax.grad(loss))(a),
             jax.grad(along(loss))(a),
-            jax.grad(lambda x: jnp.sum(jax.grad(loss)(x) * direction))(a),
+            jax.grad(lambda x: jnp.sum(jax.grad(loss)(x) * direction).real)(a),
             along(along(function))(a),
         )
 
@@ -192,16 +178,127 @@ def test_second_derivatives_at_distinct_eigenvalues(rng, n, implementation):
     assert_close(actual, expected, float(np.finfo(np.float32).eps) ** (1 / 3))
 
 
-def test_second_derivatives_at_equal_eigenvalues_are_right_or_not_finite(rng):
-    # The solver finds the last ones' eigenvalues equal only to within rounding.
-    stack = [np.eye(4), np.diag([2, 1, 1, 0]), np.ones((4, 4)), np.ones((4, 4)) - np.eye(4)]
-    stack += [matrices.with_spectrum(rng, [1, 1, 2, 0]) for _ in range(20)]
-    a = np.array(stack, np.float32)
-    direction = matrices.gaussian(rng, a.shape, np.float32)
-    actual = jax.device_get(jax.jit(jax.vmap(curvature(exponential)))(a, direction))
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_second_derivatives_at_every_gap(rng, dtype):
+    gaps = [0, *np.logspace(-16, 0, 65)]
+    spectra = [[-1, 0, gap, 1, 1 + gap, 1 + 2 * gap] for gap in gaps]
+    stack = [np.zeros((6, 6)), np.eye(6), np.ones((6, 6)) / 2, *map(np.diag, spectra)]
+    stack += [matrices.with_spectrum(rng, spectrum, dtype) for spectrum in spectra]
+    a = np.array(stack, dtype)
+    direction = matrices.gaussian(rng, a.shape, dtype)
     expected = in_float64(jax.vmap(curvature(true_exponential)), a, direction)
-    for got, true in zip(actual, expected, strict=True):
-        assert_close(np.where(np.isfinite(got), got, true), true, 1e-4)
+    actual = jax.jit(jax.vmap(curvature(exponential)))(a, direction)
+    assert_close(actual, expected, float(np.finfo(dtype).eps) ** 0.4)
+
+
+@pytest.mark.parametrize("stretch", [1, 1.2])
+def test_hessian_of_hencky_energy_at_rest(stretch):
+    def logarithm(c):
+        """2 atanh((C - I) / (C + I)), by its series."""
+        x = jnp.linalg.solve(c + jnp.eye(3), c - jnp.eye(3))
+        return 2 * sum(jnp.linalg.matrix_power(x, k) / k for k in range(1, 20, 2))
+
+    def hessian(log):
+        return jax.hessian(lambda f: jnp.sum(log(jnp.matmul(f.T, f, precision="highest")) ** 2))
+
+    f = np.diag([stretch, 1, 1]).astype(np.float32)
+    actual = jax.jit(hessian(lambda c: jax_ops.matrix_function(c, jnp.log)))(f)
+    assert_close(actual, in_float64(hessian(logarithm), f), 1e-5)
+
+
+@pytest.mark.usefixtures("x64")
+def test_second_derivatives_of_a_piecewise_function(rng):
+    """Between two positive eigenvalues f is straight, but a negative one still tells them apart."""
+    a = matrices.with_spectrum(rng, [-1e-3, 1e-3, 2e-3, 1])
+    direction = matrices.gaussian(rng, (4, 4))
+    ours, theirs = (
+        curvature(lambda x, apply=apply: apply(x, lambda w: jnp.maximum(w, 0)))
+        for apply in (jax_ops.matrix_function, plain.matrix_function)
+    )
+    assert_close(jax.jit(ours)(a, direction), jax.jit(theirs)(a, direction), 1e-8)
+
+
+def test_second_derivatives_take_no_array_of_n_cubed_entries():
+    a = jax.ShapeDtypeStruct((200, 200), np.float32)
+    memory = jax.jit(curvature(exponential)).lower(a, a).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 100 * a.size * 4
+
+
+@pytest.mark.parametrize("closed_over", [False, True])
+@pytest.mark.parametrize(
+    "order", [jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))], ids=["fr", "rr"]
+)
+def test_mixed_second_derivatives_at_equal_eigenvalues(rng, closed_over, order):
+    """At these weights f is straight, which its change with them is not."""
+    a = matrices.with_spectrum(rng, [0, 1, 1], np.float32)
+
+    def ours(x, c):
+        if closed_over:
+            return jax_ops.matrix_function(x, lambda w: w + jnp.sum(c * jnp.exp(c + w)))
+        return jax_ops.matrix_function(x, lambda w, s: w + s * jnp.exp(w), jnp.sum(c * jnp.exp(c)))
+
+    def true(x, c):
+        return symmetrised(x) + jnp.sum(c * jnp.exp(c)) * true_exponential(x)
+
+    def hessian(function):
+        return order(lambda xs: jnp.sum(jnp.sin(function(*xs) + np.arange(3))))
+
+    operands = a, np.zeros(2, np.float32)
+    assert_close(jax.jit(hessian(ours))(operands), in_float64(hessian(true), operands), 1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+def test_third_derivative_at_distinct_eigenvalues(rng):
+    a, direction = matrices.separated(rng, 3), matrices.gaussian(rng, (3, 3))
+
+    def third(function):
+        along = lambda s: jnp.sum(jnp.sin(function(a + s * direction, 0.5 + s)))  # noqa: E731
+        return jax.jit(jax.jacfwd(jax.jacfwd(jax.grad(along))))(0.0)
+
+    assert_close(third(damped_inverse), third(true_damped_inverse), 1e-9)
+
+
+def test_debug_nans_finds_none_at_the_identity():
+    with jax.debug_nans(True):
+        results = first_order(exponential)(np.eye(3, dtype=np.float32), np.eye(3, dtype=np.float32))
+    assert_close(results, [np.e * np.eye(3)] * 3, 1e-6)
+
+
+def test_an_eager_call_sees_the_variables_that_f_reads():
+    scale = 1.0
+
+    def f(w):
+        return scale * w
+
+    for scale in (2.0, 3.0):
+        assert_close(jax_ops.matrix_function(np.eye(2), f), scale * np.eye(2), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda w: w / w.sum(),
+        lambda w: w - jnp.mean(w),
+        lambda w: jnp.where(w > 1e-3 * jnp.max(abs(w)), w, 0),
+        lambda w: w / jnp.linalg.norm(w),
+        lambda w: jnp.exp(w - jax.nn.logsumexp(w)),
+        lambda w: w - jnp.median(w),
+        lambda w: jax.lax.cond(jnp.all(w > 0), jnp.log, jnp.zeros_like, w),
+        lambda w: jax.lax.cond(w > 0, lambda: w / w.min(), lambda: w),
+    ],
+)
+def test_f_may_not_reduce_its_eigenvalue(f):
+    with pytest.raises(ValueError, match=r"sees only one at a time.*rtol.*args"):
+        jax_ops.matrix_function(np.diag([1.0, 3]), f)
+
+
+@pytest.mark.parametrize("coefficients", [[2.0], [2.0, 1, 1]])
+def test_f_may_reduce_over_an_axis_of_its_own(coefficients):
+    def polynomial(w, shift):
+        return jnp.sum(np.array(coefficients) * w ** jnp.arange(len(coefficients))) + shift.sum()
+
+    actual = jax_ops.matrix_function(np.diag([1.0, 3]), polynomial, 0.0)
+    assert_close(actual, np.diag(np.polyval(coefficients[::-1], [1, 3])), 1e-6)
 
 
 def test_second_derivative_in_args_alone_is_finite_at_equal_eigenvalues():
