@@ -6,7 +6,6 @@ clips each example's own gradient and runs SOAP, with the batch split over all d
 """
 
 import argparse
-import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -19,7 +18,7 @@ import optax
 from flax import nnx
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from train_soap import load_data, scale_by_soap
+from train_soap import load_data
 
 import jax_ops
 from jax_ops import nn
@@ -97,16 +96,12 @@ def loss_of(model: Speller, image: Array, text: Array) -> Array:
 
 def make_training(model: Speller, steps: int) -> tuple[Callable[..., Any], optax.OptState]:
     """The jitted step, and the optimizer's first state. Square weights take SOAP, the rest Adam."""
-    square = (model.head.in_features,) * 2
-    eigh = functools.partial(jax_ops.eigh, implementation=model.implementation)
-    optimizer = optax.chain(
-        optax.partition(
-            {"soap": scale_by_soap(eigh), "adam": optax.scale_by_adam()},
-            lambda weights: ["soap" if x.shape == square else "adam" for x in weights],
-        ),
-        optax.scale_by_learning_rate(
-            optax.warmup_cosine_decay_schedule(0, 1e-2, steps // 20, steps)
-        ),
+    rate = optax.warmup_cosine_decay_schedule(0, 1e-2, steps // 20, steps)
+    width = model.head.in_features
+    soap = jax_ops.optim.soap(rate, refresh_every=1, implementation=model.implementation)
+    optimizer = optax.partition(
+        {"soap": soap, "adam": optax.adam(rate)},
+        lambda weights: ["soap" if x.shape == (width, width) else "adam" for x in weights],
     )
 
     @jax.jit

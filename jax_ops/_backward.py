@@ -61,7 +61,7 @@ class OperatorWithBackward(Operator):
             return jax.jvp(function, tuple(operands[i] for i in moving), operands[count:])[1]
 
         return _Linear(
-            f"{self._name}_tangent",
+            f"{self.name}_tangent",
             transpose=functools.partial(self._transpose, moving),
             core_ranks=[*self._core_ranks, *(self._core_ranks[i] for i in moving)],
             results=lambda *types, **options: self._results(*types[:count], **options),
@@ -103,7 +103,7 @@ class OperatorWithBackward(Operator):
             return pull_back(operands[count:])
 
         return Operator(
-            f"{self._name}_backward",
+            f"{self.name}_backward",
             core_ranks=[*self._core_ranks, *result_ranks],
             results=lambda *types, **_: types[:count],
             reference=reference,

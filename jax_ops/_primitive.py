@@ -5,11 +5,12 @@ have the same number of batch axes, each of full size or of size 1. Size 1 means
 along that axis share the operand, which is how weights pass through `vmap` without being copied.
 """
 
+import contextvars
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,17 @@ from jax_ops._sharding import batch_axes, like_batch, mesh_of, split_over_device
 type Implementation = Literal["cuda", "xla"] | None
 type Arrays = Sequence[Array]
 type Options = tuple[tuple[str, Hashable], ...]
+
+
+# True while an operator is lowered, so that what its reference calls stays plain JAX.
+lowering_reference = contextvars.ContextVar("lowering_reference", default=False)
+
+
+def require_implementation(name: str, implementation: object) -> None:
+    if implementation not in (None, "cuda", "xla"):
+        raise ValueError(
+            f"{name}: implementation is {implementation!r}, expected None, 'cuda' or 'xla'"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +65,8 @@ class Operator:
             and their tangents. By default the reference is differentiated.
     """
 
+    _by_primitive: ClassVar[dict[core.Primitive, "Operator"]] = {}
+
     def __init__(
         self,
         name: str,
@@ -63,7 +77,7 @@ class Operator:
         kernels: Mapping[str, Kernel],
         jvp: Callable[..., tuple[Arrays, Arrays]] | None = None,
     ) -> None:
-        self._name = name
+        self.name = name
         self._core_ranks = core_ranks
         self._results = results
         self._reference = reference
@@ -78,17 +92,26 @@ class Operator:
         ad.primitive_jvps[primitive] = self._jvp
         batching.fancy_primitive_batchers[primitive] = self._batch
         for platform in (None, *kernels):
-            lowering = mlir.lower_fun(functools.partial(self._lower, platform))
-            mlir.register_lowering(primitive, lowering, platform=platform)
+            mlir.register_lowering(primitive, functools.partial(self._emit, platform), platform)
+        self._by_primitive[primitive] = self
+
+    @classmethod
+    def of(cls, primitive: core.Primitive) -> "Operator | None":
+        return cls._by_primitive.get(primitive)
+
+    def why_no_kernel(
+        self, platform: str, operands: Sequence[Any], **options: Hashable
+    ) -> str | None:
+        """What keeps these operands off a kernel on `platform`, or None if nothing does."""
+        if platform not in self._kernels:
+            return f"it has no kernel for {platform}"
+        broken = _extension.why_unusable(platform)
+        return broken or self._kernels[platform].why_unfit(*self._core_types(operands), **options)
 
     def __call__(
         self, *operands: Array, implementation: Implementation, **options: Hashable
     ) -> Arrays:
-        if implementation not in (None, "cuda", "xla"):
-            raise ValueError(
-                f"{self._name}: implementation is {implementation!r}, "
-                "expected None, 'cuda' or 'xla'"
-            )
+        require_implementation(self.name, implementation)
         with mesh_of(operands):
             return self._apply(
                 *operands, implementation=implementation, options=tuple(options.items())
@@ -194,6 +217,14 @@ class Operator:
 
         return over(self._batch_rank(operands), *operands)
 
+    def _emit(self, platform: str | None, context: Any, *operands: Any, **params: Any) -> Any:
+        token = lowering_reference.set(True)
+        try:
+            lowering = mlir.lower_fun(functools.partial(self._lower, platform))
+            return lowering(context, *operands, **params)
+        finally:
+            lowering_reference.reset(token)
+
     def _lower(
         self,
         platform: str | None,
@@ -221,14 +252,12 @@ class Operator:
             return None
         cause: str | None = "the program is not being compiled for an NVIDIA GPU"
         if platform is not None and (platform == "cuda" or not required):
-            kernel = self._kernels[platform]
-            broken = _extension.why_unusable(platform)
-            cause = broken or kernel.why_unfit(*self._core_types(operands), **dict(options))
+            cause = self.why_no_kernel(platform, operands, **dict(options))
             if cause is None:
-                return kernel
-            if broken and not required:
-                message = f"jax_ops.{self._name} falls back to plain XLA: {broken}"
+                return self._kernels[platform]
+            if not required and (broken := _extension.why_unusable(platform)):
+                message = f"jax_ops.{self.name} falls back to plain XLA: {broken}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
         if required:
-            raise ValueError(f"{self._name}: implementation='cuda' cannot be used: {cause}")
+            raise ValueError(f"{self.name}: implementation='cuda' cannot be used: {cause}")
         return None

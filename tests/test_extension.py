@@ -19,13 +19,16 @@ def python(*arguments):
 def test_public_names():
     assert jax_ops.__all__ == [
         "KVCache",
+        "accelerate",
         "block_diffusion",
         "cached_attention",
         "eigh",
         "eigvalsh",
+        "explain",
         "match_attention",
         "matrix_function",
         "pyramid",
+        "tree_eigh",
     ]
 
 

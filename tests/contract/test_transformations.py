@@ -95,7 +95,7 @@ def test_nested_vmap_is_one_custom_call_and_copies_no_operand(case, shared):
     # An operator may add tables of integers, empty stand-ins, and constants that nothing maps.
     mapped_types = [x.aval for x in equation.invars if x.aval.shape[:2] != (1, 1)]
     sizes = {x.size for x in mapped_types if jnp.issubdtype(x.dtype, jnp.inexact)}
-    assert sizes - {0} <= {x.size for x in operands}
+    assert sizes - {0} <= {case.stacked * x.size for x in operands}
 
 
 def scanned(function):
