@@ -13,7 +13,7 @@ import jax
 _FEWEST_CALLS = 3
 
 
-def wall_ms(f: Callable[..., Any], *args: jax.Array, seconds: float) -> float:
+def wall_ms(f: Callable[..., Any], *args: Any, seconds: float) -> float:
     """The median time of a warm call and its wait, over as many calls as fill `seconds`."""
     jax.block_until_ready(f(*args))
     times: list[float] = []
@@ -33,7 +33,7 @@ class KernelTime(NamedTuple):
     ms: float
 
 
-def launches(f: Callable[..., Any], *args: jax.Array, calls: int) -> list[list[tuple[str, float]]]:
+def launches(f: Callable[..., Any], *args: Any, calls: int) -> list[list[tuple[str, float]]]:
     """The symbol and milliseconds of every CUDA kernel, in each of some warm calls."""
     # Mosaic GPU needs packages that a CPU-only install lacks.
     from jax.experimental.mosaic.gpu.profiler import Cupti
@@ -44,7 +44,7 @@ def launches(f: Callable[..., Any], *args: jax.Array, calls: int) -> list[list[t
     return [found] if calls == 1 else found
 
 
-def kernel_times(f: Callable[..., Any], *args: jax.Array) -> list[KernelTime]:
+def kernel_times(f: Callable[..., Any], *args: Any) -> list[KernelTime]:
     """The CUDA kernels of a warm call in order of first launch, as medians over a few calls."""
     return summarize_launches(launches(f, *args, calls=_FEWEST_CALLS))
 

@@ -1,87 +1,34 @@
 """Trains a small network on scikit-learn's digits with SOAP, once on each of two eigensolvers.
 
 SOAP (Vyas et al., 2024) runs Adam in the eigenbases of two running factors, G G^T and G^T G, of
-each weight's gradient G. Here the bases are recomputed at every step, by one batched `eigh`.
+each weight's gradient G. Here the bases are recomputed at every step, by one `tree_eigh`.
 """
 
 import argparse
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.flatten_util import ravel_pytree
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import jax_ops
 
-type Eigh = Callable[[Array], tuple[Array, Array]]
-type Params = dict[str, Array]
+type Params = dict[str, Any]
 type Data = tuple[Array, Array]
 
 PIXELS, CLASSES, BATCH = 64, 10, 256
 
 
-class SoapState(NamedTuple):
-    steps: Array
-    factors: Array  # [2 * weights, n, n]: every left factor, then every right one
-    momentum: Array  # in the weights' own coordinates
-    variance: Array  # in the eigenbases
-
-
-def scale_by_soap(eigh: Eigh, decay: float = 0.95) -> optax.GradientTransformation:
-    """SOAP for a tree of square weights of one size, each `[..., n, n]`."""
-
-    def stacked(tree: Any) -> Array:
-        return jnp.concatenate([x.reshape(-1, *x.shape[-2:]) for x in jax.tree.leaves(tree)])
-
-    def init(params: Any) -> SoapState:
-        zeros = jnp.zeros_like(stacked(params))
-        return SoapState(jnp.zeros((), int), jnp.concatenate([zeros, zeros]), zeros, zeros)
-
-    def average(old: Array, new: Array) -> Array:
-        return decay * old + (1 - decay) * new
-
-    def update(grads: Any, state: SoapState, params: Any = None) -> tuple[Any, SoapState]:
-        g = stacked(grads)
-        factors = average(state.factors, jnp.concatenate([g @ g.mT, g.mT @ g]))
-        _, bases = jax.vmap(eigh)(factors)
-        left, right = jnp.split(bases, 2)
-
-        steps = state.steps + 1
-        momentum = average(state.momentum, g)
-        variance = average(state.variance, (left.mT @ g @ right) ** 2)
-        bias = 1 - decay**steps
-        rotated = (left.mT @ momentum @ right / bias) / (jnp.sqrt(variance / bias) + 1e-8)
-        _, unstack = ravel_pytree(grads)
-        updates = unstack((left @ rotated @ right.mT).ravel())
-        return updates, SoapState(steps, factors, momentum, variance)
-
-    return optax.GradientTransformation(init, update)
-
-
-def make_optimizer(eigh: Eigh, steps: int) -> optax.GradientTransformation:
-    """SOAP for the hidden layers, and Adam for the two thin ones around them."""
-
-    def methods(params: Params) -> dict[str, str]:
-        return {name: "soap" if name == "hidden" else "adam" for name in params}
-
-    return optax.chain(
-        optax.partition({"soap": scale_by_soap(eigh), "adam": optax.scale_by_adam()}, methods),
-        optax.scale_by_learning_rate(optax.cosine_decay_schedule(3e-3, steps)),
-    )
-
-
 def init_network(key: Array, layers: int, width: int) -> Params:
-    first, hidden = jax.random.split(key)
+    first, *hidden = jax.random.split(key, 1 + layers)
     return {
         "first": jax.random.normal(first, (PIXELS, width)) / PIXELS**0.5,
-        "hidden": jax.random.normal(hidden, (layers, width, width)) / (layers * width) ** 0.5,
+        "hidden": [jax.random.normal(x, (width, width)) / (layers * width) ** 0.5 for x in hidden],
         "last": jnp.zeros((width, CLASSES)),
     }
 
@@ -110,10 +57,11 @@ def load_data() -> tuple[Data, Data]:
     return (train_images, train_labels), (test_images, test_labels)
 
 
-def train(eigh: Eigh, params: Params, steps: int) -> tuple[float, float]:
+def train(implementation: Literal["xla"] | None, params: Params, steps: int) -> tuple[float, float]:
     """The final test accuracy, and the median time of a step in milliseconds."""
     (images, labels), test = load_data()
-    optimizer = make_optimizer(eigh, steps)
+    rate = optax.cosine_decay_schedule(1e-2, steps)
+    optimizer = jax_ops.optim.soap(rate, refresh_every=1, implementation=implementation)
 
     @jax.jit
     def step(params: Params, state: Any, number: int) -> tuple[Params, Any, Array]:
@@ -143,28 +91,23 @@ def main() -> None:
     if args.steps < 2 or args.layers < 1 or args.width < 1:
         parser.error("expected at least 2 steps, 1 layer and a width of 1")
 
-    shape = (2 * args.layers, args.width, args.width)
-    print(f"Each step decomposes factors of shape {shape} on: {jax.devices()[0].device_kind}")
+    print(f"Training on: {jax.devices()[0].device_kind}")
     params = init_network(jax.random.key(0), args.layers, args.width)
-    solvers: dict[str, Eigh] = {"jax_ops.eigh": jax_ops.eigh, "jnp.linalg.eigh": jnp.linalg.eigh}
+    solvers: dict[str, Literal["xla"] | None] = {"jax_ops.eigh": None, "jnp.linalg.eigh": "xla"}
     results = {}
-    for name, eigh in solvers.items():
+    for name, implementation in solvers.items():
         print(f"\nSOAP on {name}")
-        results[name] = train(eigh, params, args.steps)
+        results[name] = train(implementation, params, args.steps)
 
     print(f"\n{'':16} test accuracy  step time")
     for name, (score, ms) in results.items():
         print(f"{name:16} {score:13.1%} {ms:7.2f} ms")
 
-    program = jax.jit(jax_ops.eigh).lower(jax.ShapeDtypeStruct(shape, jnp.float32))
-    if 'target="jax_ops_eigh"' in (program.compile().as_text() or ""):
-        print("\nThe first run used jax_ops' own kernels.")
-    else:
-        print(
-            f"\njax_ops has no kernel for n = {args.width} on this device, so both runs used JAX's "
-            "solver,\nto which jax_ops adds a check for NaN and a sign convention. The speed-up "
-            "needs an NVIDIA GPU."
-        )
+    optimizer = jax_ops.optim.soap(1.0)
+    print("\nWhat the first run's decompositions ran on:\n")
+    print(jax_ops.explain(optimizer.update, params, optimizer.init(params)))
+    if jax.default_backend() != "gpu":
+        print("\nThe speed-up needs an NVIDIA GPU.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.linalg import fit, stages, sweep, table
+from benchmarks.linalg import fit, programs, stages, sweep, table
 from benchmarks.linalg.accuracy import errors
 from benchmarks.linalg.families import names, one_of_each, sample
 from benchmarks.linalg.rows import DTYPES, Row
@@ -157,6 +157,16 @@ def test_launches_are_summed_by_stage(demangler, monkeypatch):
     assert times == {"reduction": 3, "back_transform": 4, "other": 0.5}
     assert found["reduction"]["kernels"][0]["launches"] == 2
     assert found["reduction"]["floor_ms"] == pytest.approx(1e3 * (4 / 3 * 1e12) / 67e12)
+
+
+@pytest.mark.slow
+def test_whole_programs_report_both_sides(benchmark_report, monkeypatch):
+    monkeypatch.setattr(programs, "TREES", {"three": [3, 3, 12]})
+    monkeypatch.setattr(programs, "SHAPES", dict.fromkeys(programs.SHAPES, (4, 3)))
+    parts = {"tree-eigh": 1, "accelerate": 3, "matrix-function": 4}
+    report = benchmark_report(*parts)
+    for part, count in parts.items():
+        assert [x["ratio"] > 0 for x in report[part]["rows"]] == [True] * count
 
 
 def test_fit_recovers_planted_costs_and_keeps_those_that_it_cannot_see(rng):

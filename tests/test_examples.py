@@ -1,14 +1,10 @@
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
-
-import jax_ops
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -23,15 +19,6 @@ def test_soap_learns_the_digits_and_says_what_ran(width, cpu_has_kernel):
     assert scores.keys() == {"jax_ops.eigh", "jnp.linalg.eigh"}
     assert min(map(float, scores.values())) > 88
     has_kernel = cpu_has_kernel or jax.default_backend() == "gpu"
-    assert ("own kernels" in output) == has_kernel
-    assert ("both runs used JAX's solver" in output) != has_kernel
-
-
-def test_soaps_first_update_is_the_gradient_with_unit_singular_values(rng):
-    soap = runpy.run_path(EXAMPLES / "train_soap.py")["scale_by_soap"](jax_ops.eigh)
-    u, vt = np.linalg.qr(rng.standard_normal((2, 3, 6, 6))).Q
-    # So small that Adam's epsilon swamps the rounding off the diagonal, but not the diagonal.
-    gradient = (u * np.linspace(2e-6, 1e-5, 6) @ vt).astype(np.float32)
-    with jax.default_matmul_precision("highest"):
-        update, _ = jax.jit(soap.update)(gradient, soap.init(gradient))
-    np.testing.assert_allclose(update, u @ vt, atol=0.02)
+    routes = re.findall(r"^jax_ops.eigh .*\) +float32 +(\S+ \S+)", output, re.MULTILINE)
+    assert routes
+    assert any(route.endswith("kernel") for route in routes) == has_kernel

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.linalg import fit, stages, sweep, table
+from benchmarks.linalg import fit, programs, stages, sweep, table
 from benchmarks.linalg.rows import SYNTAX, Row
 
 PARTS = {
@@ -13,6 +13,9 @@ PARTS = {
     "eigh-sweep": sweep.run,
     "eigh-stages": stages.run,
     "eigh-fit": fit.run,
+    "tree-eigh": programs.run_trees,
+    "accelerate": programs.run_accelerate,
+    "matrix-function": programs.run_matrix_function,
 }
 
 

@@ -1,0 +1,1 @@
+"""SOAP beside AdamW, on a transformer."""
