@@ -75,7 +75,7 @@ def count(weights: Any) -> int:
     return sum(x.size for x in jax.tree.leaves(weights))
 
 
-def report(title: str, model: nnx.Module, tokenizer: Any, data: Batch) -> None:
+def report(title: str, model: nn.GenerativeModel, tokenizer: Any, data: Batch) -> None:
     out = nn.generate(
         model,
         data["inputs"],

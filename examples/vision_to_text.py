@@ -67,7 +67,9 @@ class Encoder(nnx.Module):
 
 
 class Speller(nnx.Module):
-    """`start_cache` and `step` are what `nn.generate` needs."""
+    """An `nn.GenerativeModel`."""
+
+    generation_settings = (("decoder_start_token_id", START), ("eos_token_id", END))
 
     def __init__(self, width: int, implementation: Implementation, rngs: nnx.Rngs) -> None:
         self.implementation = implementation
@@ -154,8 +156,7 @@ def train(model: Speller, data: Any, batch: int, steps: int) -> tuple[Speller, f
 def evaluate(model: Speller, data: Any) -> float:
     """The share of rows that beam search spells without a mistake."""
     images, texts = draw_rows(data, 256, np.random.default_rng(1))
-    tokens: dict[str, Any] = {"decoder_start_token_id": START, "eos_token_id": END}
-    found = nn.generate(model, images, max_new_tokens=LENGTH, num_beams=4, **tokens).sequences
+    found = nn.generate(model, images, max_new_tokens=LENGTH, num_beams=4).sequences
     for ours, truth in zip(np.asarray(found[:3]), texts, strict=False):
         spelt, wanted = ("".join(LETTERS[i] for i in text).strip("^$") for text in (ours, truth))
         print(f"  read {spelt!r} for {wanted!r}")

@@ -15,7 +15,7 @@ from benchmarks.block_diffusion import plain
 from jax_ops import block_diffusion
 from jax_ops.block_diffusion import DeltaParams, DeltaState, PreviewParams, Ramp
 from jax_ops.nn import BlockDiffusionConfig
-from jax_ops.nn._block_diffusion.layers import Layer, Pass
+from jax_ops.nn._models.block_diffusion.layers import Layer, Pass
 
 BLOCK, TAPS, TOP_K, TOP_P, CORESET = 32, 4, 8, 0.3, 16
 

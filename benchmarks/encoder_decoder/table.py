@@ -19,7 +19,7 @@ from benchmarks.encoder_decoder.workloads import WORKLOADS, Workload
 from benchmarks.markdown import Table
 from benchmarks.timing import wall_ms
 from jax_ops import nn
-from jax_ops.nn._encoder_decoder.pretrained import ARCHITECTURES
+from jax_ops.nn._models.pretrained import ARCHITECTURES
 
 _SECONDS = 1
 _POOL_SIZE = 2**22

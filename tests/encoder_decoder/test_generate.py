@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from scipy.special import softmax
 
 from jax_ops import KVCache, nn
-from jax_ops.nn._encoder_decoder.ranking import top_k
+from jax_ops.nn._generation.ranking import top_k
 from tests.encoder_decoder import cases
 
 NEW = cases.TINY_NEW_TOKENS

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from jax_ops import nn
-from jax_ops.nn._encoder_decoder.t5 import RelativeBias
+from jax_ops.nn._models.t5 import RelativeBias
 from tests.encoder_decoder import cases
 from tests.encoder_decoder.compare import assert_generated, forward
 

@@ -1,0 +1,1 @@
+"""transformers' files. They know a model only by its table of names."""

@@ -1,0 +1,69 @@
+"""Argument checks that the layers, the models and the decoding loops share."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def is_concrete(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer)
+
+
+def check_integer(name: str, value: Any, least: int) -> int:
+    """Settings mix flags with counts, so a bool among the counts is a mistake."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} is {value!r}, expected a static integer of at least {least}")
+    return int(value)
+
+
+def check_indices(name: str, values: Any, count: int) -> tuple[int, ...]:
+    """`values` as a tuple, each of which must be an integer in `range(count)`."""
+    if not np.iterable(values):
+        raise TypeError(f"{name} is {values!r}, expected a sequence of integers")
+    for value in (values := tuple(values)):
+        if not isinstance(value, int | np.integer) or not 0 <= value < count:
+            raise ValueError(f"{name} holds {value!r}, expected integers from 0 to {count - 1}")
+    return tuple(map(int, values))
+
+
+def check_sequence(name: str, x: Array, width: int) -> None:
+    if x.ndim != 3 or x.shape[2] != width:
+        raise ValueError(f"{name} has shape {x.shape}; expected [batch, length, {width}]")
+
+
+def as_array(x: Any) -> Array:
+    """An array that stays concrete inside `jit` if `x` was, so that its values can be checked."""
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(x)
+
+
+def as_tokens(name: str, tokens: Any, vocabulary: int) -> Array:
+    tokens = as_array(tokens)
+    if tokens.ndim != 2 or not tokens.shape[1] or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ValueError(
+            f"{name} is {tokens.dtype}{list(tokens.shape)}; expected integer token ids of shape "
+            "[batch, length], with at least one token"
+        )
+    if is_concrete(tokens) and tokens.is_fully_addressable:
+        ids = np.asarray(tokens)
+        if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+            raise ValueError(f"{name} holds {outside[0]}; expected ids from 0 to {vocabulary - 1}")
+    return tokens
+
+
+def as_visibility(name: str, mask: Any, shape: tuple[int, ...]) -> Array | None:
+    if mask is None:
+        return None
+    mask = jnp.asarray(mask)
+    if mask.shape != shape:
+        raise ValueError(f"{name} has shape {mask.shape}; expected {shape}")
+    return mask.astype(bool)
+
+
+def check_fits(what: str, length: int, limit: int | None) -> None:
+    if limit is not None and length > limit:
+        raise ValueError(f"{what} is {length} tokens long; the model has {limit} positions")

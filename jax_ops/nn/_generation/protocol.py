@@ -1,0 +1,51 @@
+"""What `generate` needs of a model."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, Self
+
+import numpy as np
+from jax import Array
+
+from jax_ops.nn._layers.cache import DecoderCache
+
+
+class GenerativeModel(Protocol):
+    """A model that `generate` can run. It must also be a pytree, as an `nnx.Module` is."""
+
+    @property
+    def generation_settings(self) -> Iterable[tuple[str, Any]]:
+        """The defaults of `generate`'s settings, as hashable pairs of a name and a value."""
+
+    def start_cache(self, inputs: Any, attention_mask: Any, /, *, capacity: int) -> DecoderCache:
+        """Reads `inputs`, and returns a cache whose past has `capacity` slots."""
+
+    def step(self, tokens: Array, cache: DecoderCache, /) -> tuple[Array, DecoderCache]:
+        """The logits after each of `tokens`, `[batch, rows, vocabulary]`, and the longer cache."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """The attributes that `generate` reads from a model, and what it assumes of those it lacks.
+
+    Attributes:
+      prompt_has_context: Whether a decoder prompt may hold earlier text before the start token.
+      check_inputs: Returns the inputs as the model takes them, or raises.
+    """
+
+    generation_settings: Iterable[tuple[str, Any]] = ()
+    prompt_has_context: bool = False
+    vocabulary_size: int = np.iinfo(np.int32).max
+    max_positions: int | None = None
+    check_inputs: Callable[[Any], Any] = lambda inputs: inputs
+
+    @classmethod
+    def of(cls, model: GenerativeModel) -> Self:
+        for method in ("start_cache", "step"):
+            if not hasattr(model, method):
+                raise TypeError(
+                    f"model is a {type(model).__name__}, which has no method {method}; expected a "
+                    "GenerativeModel"
+                )
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: getattr(model, name) for name in names if hasattr(model, name)})

@@ -1,0 +1,1 @@
+"""What models are built from. Nothing here knows of checkpoints or of generation."""

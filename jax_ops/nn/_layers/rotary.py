@@ -1,0 +1,28 @@
+"""Rotary positions (Su et al., 2021)."""
+
+import dataclasses
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """Turns entries i and i + dim / 2 of each head by the row's position times frequency i."""
+
+    # A tuple, since it is part of a model's static, hashed structure.
+    frequencies: tuple[float, ...]
+
+    @classmethod
+    def geometric(cls, dim: int, base: float) -> Self:
+        return cls(tuple(base ** (-i / dim) for i in range(0, dim, 2)))
+
+    def __call__(self, x: Array, first: Array) -> Array:
+        """`x` is `[batch, rows, heads, dim]`. Its first row is at `first`, `[]` or `[batch]`."""
+        positions = (first.reshape(-1, 1) + jnp.arange(x.shape[1])[None]).astype(jnp.float32)
+        angles = positions[:, :, None, None] * np.array(self.frequencies, np.float32, ndmin=4)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        a, b = jnp.split(x.astype(jnp.float32), 2, -1)
+        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)

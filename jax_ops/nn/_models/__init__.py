@@ -1,0 +1,1 @@
+"""The architectures, and `load_pretrained`, which chooses among them."""

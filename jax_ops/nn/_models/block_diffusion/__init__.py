@@ -1,0 +1,1 @@
+"""A block-diffusion language model of Gated DeltaNet, attention and expert layers."""

@@ -1,0 +1,99 @@
+"""What every model that writes a token at a time has: a token table, a decoder and a head."""
+
+import abc
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jax_ops.nn._checkpoints.files import Checkpoint
+from jax_ops.nn._checkpoints.names import Names, stored_as
+from jax_ops.nn._checkpoints.reading import read_parameters, read_unless_tied
+from jax_ops.nn._checks import as_tokens, check_fits, is_concrete
+from jax_ops.nn._generation.settings import checkpoint_settings
+from jax_ops.nn._layers.cache import DecoderCache
+from jax_ops.nn._layers.embedding import look_up, make_table
+from jax_ops.nn._layers.options import DecoderConfig
+from jax_ops.nn._layers.projection import precision_for
+from jax_ops.nn._layers.stacks import DecoderStack
+from jax_ops.nn._models.config import Config
+
+
+class LanguageModel(nnx.Module):
+    """Built from the dictionary in a transformers `config.json`."""
+
+    # What a config that does not mention `tie_word_embeddings` means.
+    _is_tied_by_default: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        config: Config,
+        decoder: DecoderConfig,
+        layers: int,
+        *,
+        max_positions: int | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.dtype = jnp.dtype(decoder.dtype)
+        self.vocabulary_size: int = config["vocab_size"]
+        self.max_positions = max_positions
+        self.generation_settings = checkpoint_settings(config)
+        self.decoder = DecoderStack(decoder, layers, rngs=rngs)
+        self.embedding = make_table(self.vocabulary_size, decoder.width, decoder.param_dtype, rngs)
+        self.head: nnx.Param | None = nnx.data(None)
+
+    def step(
+        self, tokens: Array, cache: DecoderCache, *, rngs: nnx.Rngs | None = None
+    ) -> tuple[Array, DecoderCache]:
+        """The logits after each of the next `tokens`, `[batch, rows]`, and the longer cache."""
+        tokens = as_tokens("tokens", tokens, self.vocabulary_size)
+        if is_concrete(position := cache.position):
+            check_fits("the sequence", int(position) + tokens.shape[1], self.max_positions)
+        x = self._embed(tokens, position + jnp.arange(tokens.shape[1]), rngs)
+        x, cache = self._decode(x, cache, rngs)
+        return self._logits(x), cache
+
+    def check_inputs(self, inputs: Any) -> Array:
+        """`inputs` as an array, if the model can read them."""
+        inputs = as_tokens("inputs", inputs, self.vocabulary_size)
+        check_fits("inputs", inputs.shape[1], self.max_positions)
+        return inputs
+
+    @abc.abstractmethod
+    def _checkpoint_names(self) -> Names:
+        """Where transformers keeps each parameter."""
+
+    def _read(self, checkpoint: Checkpoint) -> None:
+        """Ties the tables that the file holds once or holds equal, whatever the config says."""
+        config, names = checkpoint.config, self._checkpoint_names()
+        self.generation_settings = checkpoint_settings(config, checkpoint.generation_config)
+        read_parameters(self, names, checkpoint)
+        has_head = config.get("tie_word_embeddings", self._is_tied_by_default) is False
+        shared = stored_as(names, ("embedding",))
+        for table, is_required in (("encoder_embedding", False), ("head", has_head)):
+            if table in names:
+                own = stored_as(names, (table,))
+                param = read_unless_tied(
+                    checkpoint, own, shared, self.embedding, is_required=is_required
+                )
+                setattr(self, table, nnx.data(param))
+
+    def _embed(self, tokens: Array, positions: Array, rngs: nnx.Rngs | None) -> Array:
+        """The decoder stack's input."""
+        return look_up(self.embedding, tokens, self.dtype)
+
+    def _decode(
+        self, x: Array, cache: DecoderCache, rngs: nnx.Rngs | None
+    ) -> tuple[Array, DecoderCache]:
+        return self.decoder.step(x, cache, rngs=rngs)
+
+    def _logits(self, x: Array) -> Array:
+        table = self.embedding if self.head is None else self.head
+        return jnp.einsum(
+            "brw,vw->brv",
+            x,
+            table[...].astype(self.dtype),
+            precision=precision_for(self.dtype),
+            preferred_element_type=jnp.float32,
+        )

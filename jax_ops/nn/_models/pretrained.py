@@ -1,0 +1,57 @@
+"""Builds a model and fills it from a checkpoint."""
+
+import os
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_ops.nn._checkpoints.files import Checkpoint
+from jax_ops.nn._models.bart import Bart
+from jax_ops.nn._models.encoder_decoder import EncoderDecoder
+from jax_ops.nn._models.t5 import T5
+from jax_ops.nn._models.whisper import Whisper
+
+ARCHITECTURES: dict[str, type[Bart | T5 | Whisper]] = {"bart": Bart, "t5": T5, "whisper": Whisper}
+
+
+def load_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike = jnp.float32,
+    param_dtype: DTypeLike | None = None,
+) -> EncoderDecoder:
+    """Loads a T5, Flan-T5, BART or Whisper checkpoint that transformers saved as safetensors.
+
+    Args:
+      name_or_folder: A folder, or else a model's name on the Hugging Face Hub.
+      dtype: Of activations and caches: float32, bfloat16 or float16.
+      param_dtype: Of the weights. By default `dtype`.
+
+    Returns:
+      A module called as `model(inputs, decoder_input_ids, attention_mask=None)` for logits.
+    """
+    checkpoint = Checkpoint(name_or_folder)
+    model = _abstract_model(checkpoint, dtype, dtype if param_dtype is None else param_dtype)
+    checkpoint.open()
+    model._read(checkpoint)
+    return model
+
+
+def _abstract_model(
+    checkpoint: Checkpoint, dtype: DTypeLike, param_dtype: DTypeLike
+) -> EncoderDecoder:
+    kind = checkpoint.config.get("model_type")
+    if kind not in ARCHITECTURES:
+        raise ValueError(
+            f"{checkpoint.name} has the architecture {kind!r}; supported are "
+            f"{', '.join(ARCHITECTURES)}"
+        )
+    try:
+        return nnx.eval_shape(
+            lambda: ARCHITECTURES[kind](
+                checkpoint.config, dtype=dtype, param_dtype=param_dtype, rngs=nnx.Rngs(0)
+            )
+        )
+    except KeyError as error:
+        raise ValueError(f"the config of {checkpoint.name} lacks {error}") from None
