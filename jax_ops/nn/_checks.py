@@ -30,6 +30,11 @@ def check_indices(name: str, values: Any, count: int) -> tuple[int, ...]:
     return tuple(map(int, values))
 
 
+def check_implementation(name: str, value: Any) -> None:
+    if value not in (None, "cuda", "xla"):
+        raise ValueError(f"{name} is {value!r}; expected None, 'cuda' or 'xla'")
+
+
 def check_sequence(name: str, x: Array, width: int) -> None:
     if x.ndim != 3 or x.shape[2] != width:
         raise ValueError(f"{name} has shape {x.shape}; expected [batch, length, {width}]")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_ops._primitive import Implementation
 from jax_ops.block_diffusion import Ramp, pick
 
 
@@ -52,6 +53,7 @@ class Options:
     presence: float
     repetition: float
     forbid: tuple[int, ...]
+    implementation: Implementation
 
 
 class _Progress(NamedTuple):
@@ -120,6 +122,7 @@ def _fill(
             repetition=options.repetition,
             forbid=options.forbid,
             ramps=ramps,
+            implementation=options.implementation,
         )
         # Every pass fixes a token, even of NaN confidence, so the loop ends.
         confidence = jnp.where(masked, jnp.nan_to_num(confidence), -1)

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import jax
 from flax import nnx
 from jax import Array
 
 from jax_ops._kv_cache import KVCache, cached_attention
+from jax_ops._primitive import Implementation
 from jax_ops.nn._checks import check_integer
 from jax_ops.nn._layers.norm import Norm
 from jax_ops.nn._layers.projection import Projection
@@ -19,18 +20,16 @@ from jax_ops.nn._layers.projection import Projection
 class AttentionOptions:
     """One call's options for self-attention or for cross-attention, as in `cached_attention`.
 
-    `scale` defaults to the layer's, and `is_causal` to True for self-attention and False for
-    cross-attention. There, `is_causal` and `window` compare the absolute positions of the decoder's
-    tokens with those of the memory.
+    `scale` and `implementation` default to the layer's, and `is_causal` to True for self-attention
+    and False for cross-attention. There, `is_causal` and `window` compare the absolute positions of
+    the decoder's tokens with those of the memory.
     """
 
     mask: Array | None = None
     scale: float | None = dataclasses.field(default=None, metadata={"static": True})
     is_causal: bool | None = dataclasses.field(default=None, metadata={"static": True})
     window: tuple[int, int] | None = dataclasses.field(default=None, metadata={"static": True})
-    implementation: Literal["cuda", "xla"] | None = dataclasses.field(
-        default=None, metadata={"static": True}
-    )
+    implementation: Implementation = dataclasses.field(default=None, metadata={"static": True})
 
     def __post_init__(self) -> None:
         if self.window is not None:
@@ -63,8 +62,9 @@ class Attention(nnx.Module):
         projection: Callable[[int, int], Projection],
         head_norm: Callable[[int], Norm] | None = None,
         scale: float | None = None,
+        implementation: Implementation,
     ) -> None:
-        self.source_width, self.scale = source_width, scale
+        self.source_width, self.scale, self.implementation = source_width, scale, implementation
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
         self.query = projection(width, heads * head_dim)
         self.key = projection(source_width, kv_heads * head_dim)
@@ -97,6 +97,7 @@ class Attention(nnx.Module):
     def attend(
         self, query: Array, cache: KVCache, bias: Array | None, options: AttentionOptions
     ) -> Array:
+        route = self.implementation if options.implementation is None else options.implementation
         heads = cached_attention(
             query,
             cache,
@@ -105,7 +106,7 @@ class Attention(nnx.Module):
             scale=self.scale if options.scale is None else options.scale,
             is_causal=bool(options.is_causal),
             window=options.window,
-            implementation=options.implementation,
+            implementation=route,
         )
         output = getattr(self, self.output_name)
         return output(heads.reshape(*query.shape[:2], self.heads * self.head_dim))

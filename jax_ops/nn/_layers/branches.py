@@ -84,4 +84,5 @@ class AttentionBranch(Branch, Attention):
             head_dim=config.head_dim or config.width // config.heads,
             projection=functools.partial(_make_projection, config, rngs),
             scale=config.scale,
+            implementation=config.implementation,
         )

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_ops.nn._checks import check_integer
+from jax_ops._primitive import Implementation
+from jax_ops.nn._checks import check_implementation, check_integer
 from jax_ops.nn._layers.feed_forward import ACTIVATIONS
 
 type Transform = Callable[[Array, Array], Array]
@@ -38,6 +39,7 @@ class DecoderConfig:
       hidden_dropout: The rate inside the feed-forward branch.
       dtype: Of activations and caches.
       param_dtype: Of weights.
+      implementation: That of `cached_attention`, unless a call's options name another.
     """
 
     width: int
@@ -58,6 +60,7 @@ class DecoderConfig:
     hidden_dropout: float = 0.0
     dtype: DTypeLike = jnp.float32
     param_dtype: DTypeLike = jnp.float32
+    implementation: Implementation = None
 
     def __post_init__(self) -> None:
         for name in ("width", "heads", "hidden_width"):
@@ -65,6 +68,7 @@ class DecoderConfig:
         for name in ("kv_heads", "head_dim", "memory_width"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1)
+        check_implementation("implementation", self.implementation)
         if self.head_dim is None and self.width % self.heads:
             raise ValueError(f"{self.heads} heads do not divide width {self.width}; give head_dim")
         if self.kv_heads and self.heads % self.kv_heads:

@@ -95,8 +95,8 @@ class PyramidCell(nnx.Module):
             ("coarse_neighborhood", coarse_neighborhood),
             ("coarse_read", coarse_read),
             ("hub_write", hub_write),
-            ("implementation", implementation),
         )
+        self.implementation = implementation
         sizes = {"value": value_dim, "query": rank, "hub_query": rank, "hub_weights": hubs}
         self.patch = _Level(features, sizes | {"coarse_query": rank}, dtype=dtype, rngs=rngs)
         self.coarse = _Level(features, sizes, dtype=dtype, rngs=rngs)
@@ -144,7 +144,8 @@ class PyramidCell(nnx.Module):
         decay = (0.9**2.0 ** (-np.arange(rank) / rank)).astype(np.float32)
         patch = pyramid.PatchInputs(**self.patch.project(state.patch))
         coarse = pyramid.CoarseInputs(**self.coarse.project(state.coarse))
-        banks, read = pyramid.step(state.banks, patch, coarse, decay, **dict(self._step_options))
+        options: dict[str, Any] = dict(self._step_options, implementation=self.implementation)
+        banks, read = pyramid.step(state.banks, patch, coarse, decay, **options)
         patch_contexts = read.patch_local, read.patch_from_coarse, read.patch_from_hub
         return PyramidState(
             self.patch.update(state.patch, patch.query, *patch_contexts),

@@ -1,9 +1,10 @@
 """BART (Lewis et al., 2020)."""
 
+from typing import Unpack
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
 
 from jax_ops.nn._checkpoints.names import Names, Stored, within
 from jax_ops.nn._checks import as_visibility
@@ -12,7 +13,7 @@ from jax_ops.nn._layers.dropout import dropout
 from jax_ops.nn._layers.embedding import look_up, make_table
 from jax_ops.nn._layers.options import DecoderConfig
 from jax_ops.nn._layers.stacks import EncoderStack
-from jax_ops.nn._models.config import Config, activation_named
+from jax_ops.nn._models.config import Config, Running, activation_named
 from jax_ops.nn._models.encoder_decoder import EncoderDecoder, token_tables
 
 # The position tables start with two rows that are never read.
@@ -37,9 +38,7 @@ STACK_NAMES = {
 }
 
 
-def layer_config(
-    config: Config, side: str, *, norm_first: bool, dtype: DTypeLike, param_dtype: DTypeLike
-) -> DecoderConfig:
+def layer_config(config: Config, side: str, running: Running, *, norm_first: bool) -> DecoderConfig:
     return DecoderConfig(
         width=config["d_model"],
         heads=config[f"{side}_attention_heads"],
@@ -48,19 +47,16 @@ def layer_config(
         activation=activation_named(config.get("activation_function", "gelu")),
         dropout=config.get("dropout") or 0.0,
         hidden_dropout=config.get("activation_dropout") or 0.0,
-        dtype=dtype,
-        param_dtype=param_dtype,
+        **running,
     )
 
 
 class Bart(EncoderDecoder):
-    def __init__(
-        self, config: Config, *, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, config: Config, *, rngs: nnx.Rngs, **running: Unpack[Running]) -> None:
         encoder, decoder = (
-            layer_config(config, side, norm_first=False, dtype=dtype, param_dtype=param_dtype)
-            for side in ("encoder", "decoder")
+            layer_config(config, side, running, norm_first=False) for side in ("encoder", "decoder")
         )
+        param_dtype = decoder.param_dtype
         width, positions = decoder.width, config["max_position_embeddings"]
         super().__init__(
             config, decoder, config["decoder_layers"], max_positions=positions, rngs=rngs

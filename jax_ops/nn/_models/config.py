@@ -1,8 +1,11 @@
 """Reads the parts of a transformers `config.json` that several architectures share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
+from jax.typing import DTypeLike
+
+from jax_ops._primitive import Implementation
 from jax_ops.nn._layers.feed_forward import ACTIVATIONS
 
 type Config = Mapping[str, Any]
@@ -14,6 +17,14 @@ _ACTIVATION_ALIASES = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "swish": "silu",
 }
+
+
+class Running(TypedDict):
+    """The fields of a `DecoderConfig` that the user chooses, rather than the checkpoint."""
+
+    dtype: DTypeLike
+    param_dtype: DTypeLike
+    implementation: NotRequired[Implementation]
 
 
 def activation_named(name: str) -> str:

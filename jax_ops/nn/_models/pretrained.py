@@ -6,8 +6,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_ops._primitive import Implementation
 from jax_ops.nn._checkpoints.files import Checkpoint
 from jax_ops.nn._models.bart import Bart
+from jax_ops.nn._models.config import Running
 from jax_ops.nn._models.encoder_decoder import EncoderDecoder
 from jax_ops.nn._models.t5 import T5
 from jax_ops.nn._models.whisper import Whisper
@@ -20,6 +22,7 @@ def load_pretrained(
     *,
     dtype: DTypeLike = jnp.float32,
     param_dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
 ) -> EncoderDecoder:
     """Loads a T5, Flan-T5, BART or Whisper checkpoint that transformers saved as safetensors.
 
@@ -27,20 +30,21 @@ def load_pretrained(
       name_or_folder: A folder, or else a model's name on the Hugging Face Hub.
       dtype: Of activations and caches: float32, bfloat16 or float16.
       param_dtype: Of the weights. By default `dtype`.
+      implementation: That of every attention in the model, as in `cached_attention`.
 
     Returns:
       A module called as `model(inputs, decoder_input_ids, attention_mask=None)` for logits.
     """
     checkpoint = Checkpoint(name_or_folder)
-    model = _abstract_model(checkpoint, dtype, dtype if param_dtype is None else param_dtype)
+    param_dtype = dtype if param_dtype is None else param_dtype
+    running = Running(dtype=dtype, param_dtype=param_dtype, implementation=implementation)
+    model = _abstract_model(checkpoint, running)
     checkpoint.open()
     model._read(checkpoint)
     return model
 
 
-def _abstract_model(
-    checkpoint: Checkpoint, dtype: DTypeLike, param_dtype: DTypeLike
-) -> EncoderDecoder:
+def _abstract_model(checkpoint: Checkpoint, running: Running) -> EncoderDecoder:
     kind = checkpoint.config.get("model_type")
     if kind not in ARCHITECTURES:
         raise ValueError(
@@ -49,9 +53,7 @@ def _abstract_model(
         )
     try:
         return nnx.eval_shape(
-            lambda: ARCHITECTURES[kind](
-                checkpoint.config, dtype=dtype, param_dtype=param_dtype, rngs=nnx.Rngs(0)
-            )
+            lambda: ARCHITECTURES[kind](checkpoint.config, rngs=nnx.Rngs(0), **running)
         )
     except KeyError as error:
         raise ValueError(f"the config of {checkpoint.name} lacks {error}") from None

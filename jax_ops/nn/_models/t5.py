@@ -1,6 +1,7 @@
 """T5 (Raffel et al., 2020), with the gated feed-forward and separate head of T5 1.1 and Flan-T5."""
 
 import math
+from typing import Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +18,7 @@ from jax_ops.nn._layers.embedding import look_up, make_table
 from jax_ops.nn._layers.options import DecoderConfig, DecoderPositions
 from jax_ops.nn._layers.stacks import EncoderStack
 from jax_ops.nn._layers.transformer import slot_positions
-from jax_ops.nn._models.config import Config, activation_named
+from jax_ops.nn._models.config import Config, Running, activation_named
 from jax_ops.nn._models.encoder_decoder import EncoderDecoder, token_tables
 
 _ATTENTION = {"query": "q", "key": "k", "value": "v", "output": "o"}
@@ -57,9 +58,7 @@ class RelativeBias(nnx.Module):
 
 
 class T5(EncoderDecoder):
-    def __init__(
-        self, config: Config, *, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, config: Config, *, rngs: nnx.Rngs, **running: Unpack[Running]) -> None:
         feed_forward = config.get("feed_forward_proj", "relu")
         activation = "gelu_new" if feed_forward == "gated-gelu" else feed_forward.split("-")[-1]
         layer = DecoderConfig(
@@ -75,12 +74,12 @@ class T5(EncoderDecoder):
             scale=1.0,
             dropout=config.get("dropout_rate", 0.1),
             hidden_dropout=config.get("dropout_rate", 0.1),
-            dtype=dtype,
-            param_dtype=param_dtype,
+            **running,
         )
         decoder_layers = config.get("num_decoder_layers") or config["num_layers"]
         super().__init__(config, layer, decoder_layers, max_positions=None, rngs=rngs)
         self.encoder = EncoderStack(layer, config["num_layers"], rngs=rngs)
+        param_dtype = layer.param_dtype
         self.encoder_bias = RelativeBias(config, two_sided=True, param_dtype=param_dtype, rngs=rngs)
         self.decoder_bias = RelativeBias(
             config, two_sided=False, param_dtype=param_dtype, rngs=rngs

@@ -1,11 +1,10 @@
 """Whisper (Radford et al., 2022)."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
 
 from jax_ops.nn._checkpoints.names import Names
 from jax_ops.nn._layers.attention import Attention
@@ -15,7 +14,7 @@ from jax_ops.nn._layers.feed_forward import ACTIVATIONS
 from jax_ops.nn._layers.projection import precision_for
 from jax_ops.nn._layers.stacks import EncoderStack
 from jax_ops.nn._models.bart import STACK_NAMES, layer_config
-from jax_ops.nn._models.config import Config
+from jax_ops.nn._models.config import Config, Running
 from jax_ops.nn._models.encoder_decoder import EncoderDecoder
 
 _STRIDE = 2
@@ -24,13 +23,11 @@ _STRIDE = 2
 class Whisper(EncoderDecoder):
     prompt_has_context: ClassVar = True
 
-    def __init__(
-        self, config: Config, *, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, config: Config, *, rngs: nnx.Rngs, **running: Unpack[Running]) -> None:
         encoder, decoder = (
-            layer_config(config, side, norm_first=True, dtype=dtype, param_dtype=param_dtype)
-            for side in ("encoder", "decoder")
+            layer_config(config, side, running, norm_first=True) for side in ("encoder", "decoder")
         )
+        param_dtype = decoder.param_dtype
         width, positions = decoder.width, config["max_target_positions"]
         super().__init__(
             config, decoder, config["decoder_layers"], max_positions=positions, rngs=rngs
@@ -49,7 +46,7 @@ class Whisper(EncoderDecoder):
                 padding=1,
                 dtype=self.dtype,
                 param_dtype=jnp.dtype(param_dtype),
-                precision=precision_for(dtype),
+                precision=precision_for(self.dtype),
                 rngs=rngs,
             )
             for features, stride in ((config["num_mel_bins"], 1), (width, _STRIDE))

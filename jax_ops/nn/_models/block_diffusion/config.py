@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_ops.nn._checks import check_indices, check_integer
+from jax_ops._primitive import Implementation
+from jax_ops.nn._checks import check_implementation, check_indices, check_integer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class BlockDiffusionConfig:
         shared_width: The hidden width of the shared expert.
         eps: The epsilon of every RMSNorm.
         dtype: Of the activations and the matrices: float32 or bfloat16.
+        implementation: That of every operator that the model and its `generate` call.
     """
 
     vocab_size: int
@@ -53,6 +55,7 @@ class BlockDiffusionConfig:
     shared_width: int = 512
     eps: float = 1e-6
     dtype: DTypeLike = jnp.float32
+    implementation: Implementation = None
 
     def __post_init__(self) -> None:
         where = "BlockDiffusionConfig"
@@ -60,6 +63,7 @@ class BlockDiffusionConfig:
             if field.type is int and field.name != "mask_id":
                 check_integer(f"{where}: {field.name}", getattr(self, field.name), 1)
         check_indices(f"{where}: mask_id", [self.mask_id], self.vocab_size)
+        check_implementation(f"{where}: implementation", self.implementation)
         attending = check_indices(f"{where}: attention_layers", self.attention_layers, self.layers)
         object.__setattr__(self, "attention_layers", attending)
         object.__setattr__(self, "dtype", jnp.dtype(self.dtype))

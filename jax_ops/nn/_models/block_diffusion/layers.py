@@ -59,7 +59,7 @@ def rms_norm(config: BlockDiffusionConfig, width: int) -> Norm:
 
 class GatedDeltaNet(nnx.Module):
     def __init__(self, config: BlockDiffusionConfig, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.config, self.implementation = config, config.implementation
         heads, values = config.value_heads, config.value_heads * config.value_width
         channels = 2 * config.key_heads * config.key_width + values
         self.qkv = linear(config, config.width, channels, rngs)
@@ -95,7 +95,11 @@ class GatedDeltaNet(nnx.Module):
         config = self.config
         z = self.z(x).reshape(*x.shape[:2], config.value_heads, config.value_width)
         inputs = state, self.qkv(x), z, self.a(x)
-        options: dict[str, Any] = {"lengths": run.lengths, "eps": config.eps}
+        options: dict[str, Any] = {
+            "lengths": run.lengths,
+            "eps": config.eps,
+            "implementation": self.implementation,
+        }
         if run.commits:
             params = self.record(DeltaParams)
             state, y = block_diffusion.commit(*inputs, self.b(x), params, **options)
@@ -123,6 +127,7 @@ class BlockAttention(Attention):
             head_dim=config.head_width,
             projection=functools.partial(linear, config, rngs=rngs),
             head_norm=functools.partial(rms_norm, config),
+            implementation=config.implementation,
         )
         self.rotary = Rotary.geometric(config.head_width, config.rope_base)
 
@@ -141,7 +146,7 @@ class Experts(nnx.Module):
     """The routed experts, plus a shared one behind a sigmoid."""
 
     def __init__(self, config: BlockDiffusionConfig, rngs: nnx.Rngs) -> None:
-        self.top_k = config.top_k
+        self.top_k, self.implementation = config.top_k, config.implementation
 
         def matrices(inputs: int, outputs: int) -> nnx.Param:
             weights = rngs.params.normal((config.experts, inputs, outputs), jnp.float32)
@@ -161,11 +166,14 @@ class Experts(nnx.Module):
         if capture:
             rows = jnp.where(is_live, jnp.concatenate([x, logits], -1), 0)
             self.sow(nnx.Intermediate, "calibration", rows.reshape(-1, rows.shape[-1]))
-        logits = block_diffusion.expert_coreset(logits, self.top_k, run.top_p, lengths=run.lengths)
+        logits = block_diffusion.expert_coreset(
+            logits, self.top_k, run.top_p, lengths=run.lengths, implementation=self.implementation
+        )
         # Padding and finished examples then cost no reads of weights.
         logits = jnp.where(is_live, logits, -jnp.inf)
         weights = self.gate[...], self.up[...], self.down[...]
-        return block_diffusion.moe(x, logits, *weights, self.top_k) + self.shared(x)
+        y = block_diffusion.moe(x, logits, *weights, self.top_k, implementation=self.implementation)
+        return y + self.shared(x)
 
     def shared(self, x: Array) -> Array:
         y = feed_forward(

@@ -41,7 +41,7 @@ class BlockDiffusionModel(nnx.Module):
     """
 
     def __init__(self, config: BlockDiffusionConfig, *, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.config, self.implementation = config, config.implementation
         self.embed = nnx.Embed(config.vocab_size, config.width, param_dtype=config.dtype, rngs=rngs)
         self.layers = nnx.List(
             [Layer(config, i in config.attention_layers, rngs) for i in range(config.layers)]
@@ -139,6 +139,7 @@ class BlockDiffusionModel(nnx.Module):
             presence=presence,
             repetition=repetition,
             forbid=(*check_indices("generate: forbid", forbid, vocab), self.config.mask_id),
+            implementation=self.implementation,
         )
         return blocks.decode(self, ids, lengths, tuple(ramps), options)
 
