@@ -69,6 +69,7 @@ class Encoder(nnx.Module):
 class Speller(nnx.Module):
     """An `nn.GenerativeModel`."""
 
+    is_decoder_only = False
     generation_settings = (("decoder_start_token_id", START), ("eos_token_id", END))
 
     def __init__(self, width: int, implementation: Implementation, rngs: nnx.Rngs) -> None:

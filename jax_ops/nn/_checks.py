@@ -46,12 +46,13 @@ def as_array(x: Any) -> Array:
         return jnp.asarray(x)
 
 
-def as_tokens(name: str, tokens: Any, vocabulary: int) -> Array:
+def as_tokens(name: str, tokens: Any, vocabulary: int, *, may_be_empty: bool = False) -> Array:
     tokens = as_array(tokens)
-    if tokens.ndim != 2 or not tokens.shape[1] or not jnp.issubdtype(tokens.dtype, jnp.integer):
+    is_matrix = tokens.ndim == 2 and (may_be_empty or tokens.shape[1] != 0)
+    if not is_matrix or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(
             f"{name} is {tokens.dtype}{list(tokens.shape)}; expected integer token ids of shape "
-            "[batch, length], with at least one token"
+            f"[batch, length]{'' if may_be_empty else ', with at least one token'}"
         )
     if is_concrete(tokens) and tokens.is_fully_addressable:
         ids = np.asarray(tokens)

@@ -133,7 +133,7 @@ def test_faults_in_a_checkpoint_are_named(edited, tmp_path):
     refuses(f"has no tensor {name}", edited("t5", without(name)))
     refuses("is I8; quantised", edited("t5", lambda t: t | {name: t[name].astype(np.int8)}))
     refuses("has shape [16, 24]; its config implies [16, 30]", edited("t5", d_ff=30))
-    refuses("the architecture 'gpt2'; supported are bart, t5", edited("t5", model_type="gpt2"))
+    refuses("the architecture 'gpt2'; supported are bart, llama", edited("t5", model_type="gpt2"))
     refuses("lacks 'd_model'", edited("t5", d_model=...))
     refuses("activation is 'mish'", edited("bart", activation_function="mish"))
     refuses("there is no folder", tmp_path / "absent", FileNotFoundError)

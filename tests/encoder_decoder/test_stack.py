@@ -260,3 +260,50 @@ def test_a_bad_config_is_named(change, message):
 def test_a_bool_is_no_size():
     with pytest.raises(ValueError, match="heads is True, expected a static integer"):
         nn.DecoderConfig(width=8, heads=True, hidden_width=8)
+
+
+ALONE = dataclasses.replace(MODERN, cross_attention=False, memory_width=None, memory_norm=False)
+
+
+def test_a_stack_without_cross_attention_is_one_whose_cross_attention_adds_nothing(rng):
+    full, (x, memory) = nnx.clone(make_stack(MODERN)), draw(rng, MODERN)
+    full.layers[0].cross_attention.output.kernel[...] *= 0
+    state = nnx.to_pure_dict(nnx.state(full))
+    del state["layers"][0]["cross_attention"], state["layers"][0]["memory_norm"]
+    stack = nnx.clone(make_stack(ALONE))
+    nnx.update(stack, state)
+    expected = forward(full, x, memory)
+    assert_close(forward(stack, x, None), expected)
+
+    first, cache = step(stack, x[:, :3], stack.start_cache(None, ROWS, batch=BATCH))
+    parents = np.array([2, 0, 0])
+    last, cache = step(stack, x[parents, 3:], cache.reorder(parents))
+    assert_close(np.hstack([first[parents], last]), expected[parents])
+    assert cache.memory == ()
+    assert cache.valid.all()
+
+
+def test_a_memory_that_does_not_match_the_config_is_named(rng):
+    crossing, alone, (x, memory) = make_stack(MODERN), make_stack(ALONE), draw(rng, MODERN)
+    with_memory = jax.eval_shape(start_cache, crossing, memory)
+    without = alone.start_cache(None, ROWS, batch=BATCH)
+
+    def refuses(message, call, *args, **options):
+        with pytest.raises(ValueError, match=message):
+            jax.eval_shape(lambda *args: call(*args, **options), *args)
+
+    missing = "memory is None; expected the encoder's output, or a config with cross_attention="
+    refuses(missing, crossing, x, None)
+    refuses(missing, crossing.step, x, without)
+    refuses(missing, crossing.layers[0].project_memory, None)
+    refuses("memory has 2 rows; expected the batch's 3", crossing, x, memory[:2])
+    refuses("memory was given, but the config has cross_attention=False", alone, x, memory)
+    refuses("memory was given", alone.step, x, with_memory)
+    refuses("has no memory to project", alone.layers[0].project_memory, None)
+    refuses("batch is None", alone.start_cache, None, capacity=ROWS)
+    refuses("memory_visible was given", alone, x, memory_visible=np.ones((BATCH, SLOTS), bool))
+    refuses("memory_start was given", alone, x, memory_start=2)
+    refuses("cross_options was given", alone, x, cross_options=nn.AttentionOptions())
+    refuses("cross_bias was given", alone, x, positions=nn.DecoderPositions(cross_bias=slope(1)))
+    refuses("memory_width was given", nn.DecoderConfig, **vars(ALONE) | {"memory_width": 7})
+    refuses("memory_norm was given", nn.DecoderConfig, **vars(ALONE) | {"memory_norm": True})

@@ -10,7 +10,7 @@ import pytest
 from jax_ops import nn
 from tests.checks import kernel_calls, lowered_for
 from tests.encoder_decoder import cases
-from tests.nn import saved_states
+from tests.nn import llama_cases, saved_states
 from tests.nn.saved_states import BLOCKS, CLASSIC, built
 
 
@@ -27,6 +27,10 @@ def make_stack(**choice):
 
 MODELS = {
     **{name: pretrained(name) for name in ("t5", "bart", "whisper")},
+    "llama": (
+        lambda **choice: nn.load_pretrained(llama_cases.FIXTURES / "llama3", **choice),
+        lambda model: nn.generate(model, [[3, 4]], max_new_tokens=2),
+    ),
     "stack": (make_stack, saved_states.run_stack),
     "block_diffusion": (
         lambda **choice: built(nn.BlockDiffusionModel, dataclasses.replace(BLOCKS, **choice))(),

@@ -12,7 +12,12 @@ from safetensors.numpy import load_file
 from jax_ops import nn
 from jax_ops.nn._checkpoints.names import stored_as
 from tests.encoder_decoder import cases
+from tests.nn import llama_cases
 
+CHECKPOINTS = [
+    *(cases.FIXTURES / name for name in cases.TINY),
+    *(llama_cases.FIXTURES / name for name in llama_cases.TINY),
+]
 ROOT = Path(nn.__file__).parent
 MAY_IMPORT = {
     "_checks": set(),
@@ -42,9 +47,7 @@ def test_imports_point_one_way():
         assert {name.split(".")[0] for name in imported} <= {part, *MAY_IMPORT[part]}, module
 
 
-@pytest.mark.parametrize(
-    "folder", [cases.FIXTURES / name for name in cases.TINY], ids=lambda folder: folder.name
-)
+@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.name)
 def test_the_table_of_names_gives_back_the_file_that_transformers_wrote(folder):
     model, written = nn.load_pretrained(folder), {}
     for path, param in nnx.to_flat_state(nnx.state(model)):

@@ -17,6 +17,14 @@ class GenerativeModel(Protocol):
     def generation_settings(self) -> Iterable[tuple[str, Any]]:
         """The defaults of `generate`'s settings, as hashable pairs of a name and a value."""
 
+    @property
+    def is_decoder_only(self) -> bool:
+        """Whether the inputs are the prompt, rather than a source for an encoder.
+
+        If so, `start_cache` gets all of the prompt but its last token, which may leave none, with
+        any padding on the left. It puts those tokens in the cache.
+        """
+
     def start_cache(self, inputs: Any, attention_mask: Any, /, *, capacity: int) -> DecoderCache:
         """Reads `inputs`, and returns a cache whose past has `capacity` slots."""
 
@@ -34,6 +42,7 @@ class Traits:
     """
 
     generation_settings: Iterable[tuple[str, Any]] = ()
+    is_decoder_only: bool = False
     prompt_has_context: bool = False
     vocabulary_size: int = np.iinfo(np.int32).max
     max_positions: int | None = None

@@ -10,14 +10,26 @@ from jax import Array
 from jax_ops.nn._generation.ranking import top_k
 from jax_ops.nn._generation.settings import Settings
 
+# Stands for a prompt's padding during a search. It is past every vocabulary, so rules skip it.
+NO_TOKEN = np.iinfo(np.int32).max
+
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """The settings of one generation, which runs from `prompt_length` to `max_length` tokens."""
+    """The settings of one generation, which runs from `prompt_length` to `max_length` tokens.
+
+    With `is_padded`, rows may begin with `NO_TOKEN`. Both lengths count those, and no setting does.
+    """
 
     settings: Settings
     prompt_length: int
     max_length: int
+    is_padded: bool = False
+
+    @property
+    def capacity(self) -> int:
+        """The last token is never fed back, so it needs no slot."""
+        return self.max_length - 1
 
     def apply(self, scores: Array, sequences: Array, length: Array) -> Array:
         """Adjusts `scores`, `[rows, vocabulary]`, to follow `length` tokens of `sequences`."""
@@ -27,7 +39,8 @@ class Rules:
             scores = _penalize_repeats(scores, sequences, length, settings.repetition_penalty)
         if 0 < settings.no_repeat_ngram_size <= self.max_length:
             scores = _ban_repeated_ngrams(scores, sequences, length, settings.no_repeat_ngram_size)
-        scores = self._force(self._suppress(scores, length), length)
+        padding = jnp.sum(sequences == NO_TOKEN, 1, keepdims=True) if self.is_padded else 0
+        scores = self._force(self._suppress(scores, length, padding), length, padding)
         return self._narrow(scores / settings.temperature) if settings.do_sample else scores
 
     def is_end(self, tokens: Array) -> Array:
@@ -44,12 +57,13 @@ class Rules:
             if token >= vocabulary and "suppress" not in name:
                 raise ValueError(f"{name} holds {token}; expected ids below {vocabulary}")
 
-    def _suppress(self, scores: Array, length: Array) -> Array:
+    def _suppress(self, scores: Array, length: Array, padding: Array | int) -> Array:
         settings = self.settings
-        shortest = settings.min_length
+        shortest = padding + settings.min_length
         if settings.min_new_tokens is not None:
             shortest = self.prompt_length + settings.min_new_tokens
-        begin = max([self.prompt_length, *(position + 1 for position in self._forced_at_start())])
+        after_forced = padding + max(self._forced_at_start(), default=0) + 1
+        begin = (jnp.maximum if self.is_padded else max)(self.prompt_length, after_forced)
         banned = jnp.zeros(scores.shape[1], bool)
         for tokens, applies in (
             (settings.suppress_tokens, True),
@@ -64,11 +78,13 @@ class Rules:
         pairs = [(1, self.settings.forced_bos_token_id), *self.settings.forced_decoder_ids]
         return {position: token for position, token in pairs if token is not None}
 
-    def _force(self, scores: Array, length: Array) -> Array:
-        forced: dict[int, tuple[int, ...]] = {p: (t,) for p, t in self._forced_at_start().items()}
+    def _force(self, scores: Array, length: Array, padding: Array | int) -> Array:
+        forced: list[tuple[Array | int, tuple[int, ...]]] = [
+            (padding + position, (token,)) for position, token in self._forced_at_start().items()
+        ]
         if self.settings.forced_eos_token_id:
-            forced[self.max_length - 1] = self.settings.forced_eos_token_id
-        for position, tokens in forced.items():
+            forced.append((self.max_length - 1, self.settings.forced_eos_token_id))
+        for position, tokens in forced:
             allowed = np.isin(np.arange(scores.shape[1]), tokens)
             scores = jnp.where(length == position, jnp.where(allowed, 0.0, -jnp.inf), scores)
         return scores

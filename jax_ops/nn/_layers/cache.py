@@ -16,7 +16,7 @@ class DecoderCache:
     """For each layer, the decoder's own `past` and the projected `memory` of the encoder.
 
     Methods mean what they do on a `KVCache`. `repeat` and `reorder` act on both halves; the others
-    act on the past and keep the memory.
+    act on the past and keep the memory. Without cross-attention, `memory` is empty.
     """
 
     past: tuple[KVCache, ...]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -26,6 +26,7 @@ class DecoderConfig:
       hidden_width: Features inside the feed-forward branch.
       kv_heads: Key and value heads, a divisor of `heads`. By default `heads`.
       head_dim: By default `width / heads`.
+      cross_attention: Attend to a memory as well. A decoder-only model does not.
       memory_width: Features of the encoder's output. By default `width`.
       norm: LayerNorm or RMSNorm.
       norm_first: Normalise each branch's input rather than the residual sum.
@@ -47,6 +48,7 @@ class DecoderConfig:
     hidden_width: int
     kv_heads: int | None = None
     head_dim: int | None = None
+    cross_attention: bool = True
     memory_width: int | None = None
     norm: Literal["layer", "rms"] = "layer"
     norm_first: bool = True
@@ -68,6 +70,10 @@ class DecoderConfig:
         for name in ("kv_heads", "head_dim", "memory_width"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1)
+        if not self.cross_attention:
+            refuse_without_cross_attention(
+                memory_width=self.memory_width, memory_norm=self.memory_norm or None
+            )
         check_implementation("implementation", self.implementation)
         if self.head_dim is None and self.width % self.heads:
             raise ValueError(f"{self.heads} heads do not divide width {self.width}; give head_dim")
@@ -99,3 +105,20 @@ class DecoderPositions:
     memory_key_transform: Transform | None = None
     self_bias: Bias | None = None
     cross_bias: Bias | None = None
+
+
+def check_memory(config: DecoderConfig, memory: Any) -> None:
+    """A layer takes a memory if it has cross-attention, and only then."""
+    if not config.cross_attention:
+        refuse_without_cross_attention(memory=memory)
+    elif memory is None:
+        raise ValueError(
+            "memory is None; expected the encoder's output, or a config with cross_attention=False"
+        )
+
+
+def refuse_without_cross_attention(**arguments: Any) -> None:
+    """Raises for the first of these that is not None, since nothing would read it."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} was given, but the config has cross_attention=False")

@@ -63,3 +63,10 @@ class Projection(nnx.Module):
         self.kernel[...] = (self.kernel[...] + self.lora_scale * update).astype(self.kernel.dtype)
         self.lora_a = self.lora_b = nnx.data(None)
         self.lora_scale = 0.0
+
+
+def remove_biases(module: nnx.Module) -> None:
+    """Those of every projection in `module`."""
+    for _, node in list(nnx.iter_graph(module)):
+        if isinstance(node, Projection):
+            node.bias = nnx.data(None)

@@ -1,6 +1,7 @@
 """Rotary positions (Su et al., 2021)."""
 
 import dataclasses
+import math
 from typing import Self
 
 import jax.numpy as jnp
@@ -18,6 +19,20 @@ class Rotary:
     @classmethod
     def geometric(cls, dim: int, base: float) -> Self:
         return cls(tuple(base ** (-i / dim) for i in range(0, dim, 2)))
+
+    def slowed(self, factor: float) -> Self:
+        """Position interpolation (Chen et al., 2023)."""
+        return type(self)(tuple(frequency / factor for frequency in self.frequencies))
+
+    def slowed_by_band(self, factor: float, context: float, low: float, high: float) -> Self:
+        """Llama 3's rule, by the turns that a pair makes over `context` positions.
+
+        A pair of fewer than `low` is slowed by `factor`, one of more than `high` is left as it is,
+        and those between are blended.
+        """
+        frequencies = np.array(self.frequencies)
+        share = np.interp(frequencies * context / math.tau, (low, high), (1 / factor, 1))
+        return type(self)(tuple((frequencies * share).tolist()))
 
     def __call__(self, x: Array, first: Array) -> Array:
         """`x` is `[batch, rows, heads, dim]`. Its first row is at `first`, `[]` or `[batch]`."""

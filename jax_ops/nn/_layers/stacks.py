@@ -5,11 +5,17 @@ from collections.abc import Sequence
 from flax import nnx
 from jax import Array
 
-from jax_ops.nn._checks import check_integer, check_sequence
+from jax_ops._kv_cache import KVCache
+from jax_ops.nn._checks import check_integer, check_sequence, is_concrete
 from jax_ops.nn._layers.attention import AttentionOptions
 from jax_ops.nn._layers.branches import make_norm
 from jax_ops.nn._layers.cache import DecoderCache
-from jax_ops.nn._layers.options import DecoderConfig, DecoderPositions
+from jax_ops.nn._layers.options import (
+    DecoderConfig,
+    DecoderPositions,
+    check_memory,
+    refuse_without_cross_attention,
+)
 from jax_ops.nn._layers.transformer import DecoderLayer, EncoderLayer
 
 type PerLayer[T] = T | Sequence[T | None] | None
@@ -30,7 +36,7 @@ class EncoderStack(nnx.Module):
 
 
 class DecoderStack(nnx.Module):
-    """Decoder layers that share a memory, run on a whole sequence or stepped by chunks.
+    """Decoder layers that share any memory, run on a whole sequence or stepped by chunks.
 
     `positions`, `self_options` and `cross_options` are one value for all layers, or a list with
     one for each.
@@ -44,9 +50,10 @@ class DecoderStack(nnx.Module):
 
     def start_cache(
         self,
-        memory: Array,
+        memory: Array | None,
         capacity: int,
         *,
+        batch: int | None = None,
         memory_visible: Array | None = None,
         memory_start: int | Array = 0,
         start: int | Array = 0,
@@ -55,13 +62,27 @@ class DecoderStack(nnx.Module):
         """Projects `memory`, `[batch, slots, memory_width]`, and makes room for `capacity` tokens.
 
         `memory_start` and `start` are the absolute positions of the first slot of the memory and of
-        the decoder's first token.
+        the decoder's first token. Without cross-attention `memory` is None, and `batch` is needed.
         """
-        projected = tuple(
-            layer.project_memory(memory, memory_visible, start=memory_start, positions=own)
-            for layer, own in zip(self.layers, self._each("positions", positions), strict=True)
-        )
-        past = tuple(layer.empty_past(len(memory), capacity, start=start) for layer in self.layers)
+        check_memory(self.config, memory)
+        each_positions = self._each("positions", positions)
+        projected: tuple[KVCache, ...] = ()
+        if memory is None:
+            is_default = is_concrete(memory_start) and int(memory_start) == 0
+            refuse_without_cross_attention(
+                memory_visible=memory_visible, memory_start=None if is_default else memory_start
+            )
+            if batch is None:
+                raise ValueError("batch is None; without a memory, expected the number of rows")
+        else:
+            projected = tuple(
+                layer.project_memory(memory, memory_visible, start=memory_start, positions=own)
+                for layer, own in zip(self.layers, each_positions, strict=True)
+            )
+            if batch not in (None, len(memory)):
+                raise ValueError(f"memory has {len(memory)} rows; expected the batch's {batch}")
+            batch = len(memory)
+        past = tuple(layer.empty_past(batch, capacity, start=start) for layer in self.layers)
         return DecoderCache(past, projected)
 
     def step(
@@ -76,7 +97,8 @@ class DecoderStack(nnx.Module):
         rngs: nnx.Rngs | None = None,
     ) -> tuple[Array, DecoderCache]:
         """Runs the next chunk, `[batch, rows, width]`; returns its output and the longer cache."""
-        if not len(cache.past) == len(cache.memory) == len(self.layers):
+        memories = cache.memory or (None,) * len(cache.past)
+        if not len(cache.past) == len(memories) == len(self.layers):
             raise ValueError(
                 f"cache holds {len(cache.past)} layers of past and {len(cache.memory)} of memory; "
                 f"the stack has {len(self.layers)}"
@@ -89,7 +111,7 @@ class DecoderStack(nnx.Module):
             x, past[i] = layer(
                 x,
                 past[i],
-                cache.memory[i],
+                memories[i],
                 visible=visible,
                 positions=each_positions[i],
                 self_options=each_self[i],
@@ -101,7 +123,7 @@ class DecoderStack(nnx.Module):
     def __call__(
         self,
         x: Array,
-        memory: Array,
+        memory: Array | None = None,
         *,
         visible: Array | None = None,
         memory_visible: Array | None = None,
@@ -117,6 +139,7 @@ class DecoderStack(nnx.Module):
         cache = self.start_cache(
             memory,
             x.shape[1],
+            batch=len(x),
             memory_visible=memory_visible,
             memory_start=memory_start,
             start=start,

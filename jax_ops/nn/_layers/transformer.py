@@ -12,7 +12,14 @@ from jax_ops._kv_cache import KVCache
 from jax_ops.nn._checks import as_visibility, check_sequence
 from jax_ops.nn._layers.attention import AttentionOptions
 from jax_ops.nn._layers.branches import AttentionBranch, FeedForwardBranch, make_norm
-from jax_ops.nn._layers.options import Bias, DecoderConfig, DecoderPositions, Transform
+from jax_ops.nn._layers.options import (
+    Bias,
+    DecoderConfig,
+    DecoderPositions,
+    Transform,
+    check_memory,
+    refuse_without_cross_attention,
+)
 
 
 class EncoderLayer(nnx.Module):
@@ -31,13 +38,15 @@ class EncoderLayer(nnx.Module):
 
 
 class DecoderLayer(nnx.Module):
-    """Self-attention, cross-attention and feed-forward, on caches that the caller holds."""
+    """Self-attention, any cross-attention and feed-forward, on caches that the caller holds."""
 
     def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         memory_width = config.memory_width or config.width
         self.self_attention = AttentionBranch(config, config.width, rngs)
-        self.cross_attention = AttentionBranch(config, memory_width, rngs)
+        self.cross_attention = (
+            AttentionBranch(config, memory_width, rngs) if config.cross_attention else None
+        )
         self.feed_forward = FeedForwardBranch(config, rngs)
         self.memory_norm = make_norm(config, memory_width) if config.memory_norm else None
 
@@ -54,14 +63,18 @@ class DecoderLayer(nnx.Module):
         positions: DecoderPositions | None = None,
     ) -> KVCache:
         """The read-only cache of `memory`, `[batch, slots, memory_width]`, for this layer."""
-        check_sequence("memory", memory, self.cross_attention.source_width)
+        check_memory(self.config, memory)
+        attention = self.cross_attention
+        if attention is None:
+            raise ValueError("a layer with cross_attention=False has no memory to project")
+        check_sequence("memory", memory, attention.source_width)
         visible = as_visibility("the memory's visibility", visible, memory.shape[:2])
         if visible is not None:
             # The cache ignores NaN in a hidden slot, but the weights' gradients would not.
             memory = jnp.where(visible[..., None], memory, 0)
         if self.memory_norm is not None:
             memory = self.memory_norm(memory)
-        key, value = self.cross_attention.keys_and_values(memory)
+        key, value = attention.keys_and_values(memory)
         key = _transform((positions or DecoderPositions()).memory_key_transform, key, start)
         return KVCache.from_projected(key, value, visible, start=start)
 
@@ -69,7 +82,7 @@ class DecoderLayer(nnx.Module):
         self,
         x: Array,
         past: KVCache,
-        memory: KVCache,
+        memory: KVCache | None = None,
         *,
         visible: Array | None = None,
         positions: DecoderPositions | None = None,
@@ -83,8 +96,8 @@ class DecoderLayer(nnx.Module):
         runs only when `rngs` is given.
         """
         check_sequence("x", x, self.config.width)
+        check_memory(self.config, memory)
         self._check_cache("past", past, len(x))
-        self._check_cache("memory", memory, len(x))
         visible = as_visibility("visible", visible, x.shape[:2])
         positions = positions or DecoderPositions()
         first = past.position
@@ -98,7 +111,17 @@ class DecoderLayer(nnx.Module):
         bias = _bias(positions.self_bias, rows, past)
         x = attention.leave(x, attention.attend(query, past, bias, options), rngs)
 
+        if memory is None or self.cross_attention is None:
+            refuse_without_cross_attention(
+                cross_options=cross_options,
+                cross_query_transform=positions.cross_query_transform,
+                memory_key_transform=positions.memory_key_transform,
+                cross_bias=positions.cross_bias,
+            )
+            return self.feed_forward(x, rngs), past
+
         attention = self.cross_attention
+        self._check_cache("memory", memory, len(x))
         options = _counted_from_decoder(cross_options or AttentionOptions(), rows, memory)
         query = attention.queries(attention.enter(x))
         query = _transform(positions.cross_query_transform, query, first)

@@ -29,6 +29,7 @@ def token_tables(prefix: str) -> Names:
 
 
 class EncoderDecoder(LanguageModel):
+    is_decoder_only: ClassVar = False
     # Whether a decoder prompt may hold earlier text before the start token.
     prompt_has_context: ClassVar[bool] = False
 

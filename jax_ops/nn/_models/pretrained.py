@@ -1,6 +1,8 @@
 """Builds a model and fills it from a checkpoint."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,11 +12,17 @@ from jax_ops._primitive import Implementation
 from jax_ops.nn._checkpoints.files import Checkpoint
 from jax_ops.nn._models.bart import Bart
 from jax_ops.nn._models.config import Running
-from jax_ops.nn._models.encoder_decoder import EncoderDecoder
+from jax_ops.nn._models.language_model import LanguageModel
+from jax_ops.nn._models.llama import Llama
 from jax_ops.nn._models.t5 import T5
 from jax_ops.nn._models.whisper import Whisper
 
-ARCHITECTURES: dict[str, type[Bart | T5 | Whisper]] = {"bart": Bart, "t5": T5, "whisper": Whisper}
+ARCHITECTURES: dict[str, Callable[..., LanguageModel]] = {
+    "bart": Bart,
+    "llama": Llama,
+    "t5": T5,
+    "whisper": Whisper,
+}
 
 
 def load_pretrained(
@@ -23,8 +31,8 @@ def load_pretrained(
     dtype: DTypeLike = jnp.float32,
     param_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
-) -> EncoderDecoder:
-    """Loads a T5, Flan-T5, BART or Whisper checkpoint that transformers saved as safetensors.
+) -> Any:
+    """Loads a T5, Flan-T5, BART, Whisper or Llama checkpoint from transformers' safetensors.
 
     Args:
       name_or_folder: A folder, or else a model's name on the Hugging Face Hub.
@@ -33,7 +41,8 @@ def load_pretrained(
       implementation: That of every attention in the model, as in `cached_attention`.
 
     Returns:
-      A module called as `model(inputs, decoder_input_ids, attention_mask=None)` for logits.
+      A module called as `model(inputs, decoder_input_ids, attention_mask=None)` for logits,
+      or for Llama as `model(inputs, attention_mask=None)`.
     """
     checkpoint = Checkpoint(name_or_folder)
     param_dtype = dtype if param_dtype is None else param_dtype
@@ -44,7 +53,7 @@ def load_pretrained(
     return model
 
 
-def _abstract_model(checkpoint: Checkpoint, running: Running) -> EncoderDecoder:
+def _abstract_model(checkpoint: Checkpoint, running: Running) -> LanguageModel:
     kind = checkpoint.config.get("model_type")
     if kind not in ARCHITECTURES:
         raise ValueError(
