@@ -6,11 +6,13 @@ import numpy as np
 from jax import Array
 
 from jax_ops import _extension
-from jax_ops._batch import batch_shape
+from jax_ops._batch import batch_shape, with_few_axes
 from jax_ops._primitive import Arrays, Kernel
 
 _TARGET = "jax_ops_cached_attention"
 NO_LIMIT = 2**31 - 1
+# `kMostBatchAxes` in ffi/kv_cache/problem.h.
+MOST_AXES = 6
 
 
 def _why_unfit(
@@ -44,4 +46,4 @@ def _call(
     return [out.astype(query.dtype)]
 
 
-KERNELS = {"cuda": Kernel(_call, _why_unfit)}
+KERNELS = {"cuda": Kernel(with_few_axes(_call, core_rank=4, most=MOST_AXES), _why_unfit)}

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops import _extension
-from jax_ops._batch import batch_shape, with_batch
+from jax_ops._batch import batch_shape, with_batch, with_few_axes
 from jax_ops._match_attention.reference import Similarity, window_shape
 from jax_ops._primitive import Arrays, Kernel
 
@@ -100,5 +100,5 @@ def _backward(*operands: Array, **options: Any) -> Arrays:
     return call(*operands, **_attributes(**options))[:4]
 
 
-FORWARD_KERNELS = {"cuda": Kernel(_forward, _why_unfit)}
-BACKWARD_KERNELS = {"cuda": Kernel(_backward, _why_unfit)}
+FORWARD_KERNELS = {"cuda": Kernel(with_few_axes(_forward, core_rank=_CORE_RANK), _why_unfit)}
+BACKWARD_KERNELS = {"cuda": Kernel(with_few_axes(_backward, core_rank=_CORE_RANK), _why_unfit)}

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_ops import _extension
-from jax_ops._batch import batch_shape, with_batch
+from jax_ops._batch import batch_shape, with_batch, with_few_axes
 from jax_ops._primitive import Arrays, Kernel
 from jax_ops.block_diffusion._rules import Rules, id_mask
 
@@ -137,8 +137,8 @@ def _call_pick(*operands: Array, rules: Rules) -> Arrays:
     )[:2]
 
 
-PREVIEW = {"cuda": Kernel(_call_preview, _why_delta_unfit)}
-COMMIT = {"cuda": Kernel(_call_commit, _why_delta_unfit)}
-CORESET = {"cuda": Kernel(_call_coreset, _why_coreset_unfit)}
-MOE = {"cuda": Kernel(_call_moe, _why_moe_unfit)}
-PICK = {"cuda": Kernel(_call_pick, _why_pick_unfit)}
+PREVIEW = {"cuda": Kernel(with_few_axes(_call_preview, core_rank=2), _why_delta_unfit)}
+COMMIT = {"cuda": Kernel(with_few_axes(_call_commit, core_rank=2), _why_delta_unfit)}
+CORESET = {"cuda": Kernel(with_few_axes(_call_coreset, core_rank=2), _why_coreset_unfit)}
+MOE = {"cuda": Kernel(with_few_axes(_call_moe, core_rank=2), _why_moe_unfit)}
+PICK = {"cuda": Kernel(with_few_axes(_call_pick, core_rank=2), _why_pick_unfit)}
