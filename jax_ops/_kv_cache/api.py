@@ -34,7 +34,7 @@ def cached_attention(
         query: `[batch, rows, heads, dim]`. Head h reads key head `h // (heads / kv_heads)`.
         cache: The keys and values. What its unfilled and hidden slots hold has no effect.
         bias: Added to the scaled scores. It broadcasts to `[batch, heads, rows, capacity]`.
-        mask: True where a row may see a slot. It broadcasts like `bias`.
+        mask: True or 1 where a row may see a slot. It broadcasts like `bias`.
         scale: A static factor for the scores, by default `dim ** -0.5`.
         is_causal: Whether a row sees nothing after its own slot.
         window: How many slots `(before, after)` its own a row sees.
@@ -45,6 +45,7 @@ def cached_attention(
         An array like `query`. Rows that see nothing are zero, and those not `cache.valid` are NaN.
     """
     require_type("cached_attention: cache", cache, KVCache)
+    cache._require_one_layer("cached_attention: cache")
     kv_heads, dim = cache._key.shape[-2:]
     shape = (cache._batch, "rows", "heads", dim)
     query = checks.array("cached_attention: query", query, jnp.floating, shape)
@@ -57,6 +58,8 @@ def cached_attention(
         )
     scores = (batch, heads, rows, cache.capacity)
     left, right = _reach(window, is_causal)
+    bias = None if bias is None else checks.array("cached_attention: bias", bias, jnp.floating)
+    mask = None if mask is None else checks.flags("cached_attention: mask", mask)
     (out,) = attend(
         cache._by_source(query),
         cache._key,
@@ -64,8 +67,8 @@ def cached_attention(
         cache._table,
         cache._length,
         cache._valid,
-        _per_score("bias", bias, jnp.floating, scores, cache).astype(jnp.float32),
-        _per_score("mask", mask, jnp.bool, scores, cache),
+        _per_score("bias", bias, scores, cache).astype(jnp.float32),
+        _per_score("mask", mask, scores, cache),
         scale=_scale(scale, dim),
         left=left,
         right=right,
@@ -74,11 +77,10 @@ def cached_attention(
     return cache._by_row(out)
 
 
-def _per_score(name: str, x: Any, kind: Any, scores: tuple[int, ...], cache: KVCache) -> Array:
+def _per_score(name: str, x: Array | None, scores: tuple[int, ...], cache: KVCache) -> Array:
     """A bias or mask as `[sources, beams, heads, rows, capacity]`, or 1 where it broadcasts."""
     if x is None:
         return jnp.zeros((1, 1, 1, 1, 0), bool)
-    x = checks.array(f"cached_attention: {name}", x, kind)
     if x.ndim > 4 or any(
         n not in (1, m) for n, m in zip(x.shape[::-1], scores[::-1], strict=False)
     ):

@@ -1,7 +1,9 @@
 """The cache: keys and values that stay where they were written, and a table that finds them."""
 
 import dataclasses
-from typing import Any, Self
+import functools
+from collections.abc import Callable
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,18 @@ from jax_ops._kv_cache import checks, table
 _SOURCES_AND_HEADS = (0, 3)
 
 
+def _in_every_layer[F: Callable[..., Any]](method: F) -> F:
+    """Lets a method act on each of the caches that are stacked in one, with the same arguments."""
+
+    @functools.wraps(method)
+    def mapped(cache: "KVCache", *args: Any, **options: Any) -> Any:
+        if not cache._layers:
+            return method(cache, *args, **options)
+        return jax.vmap(lambda layer: mapped(layer, *args, **options))(cache)
+
+    return cast(F, mapped)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KVCache:
@@ -24,6 +38,9 @@ class KVCache:
 
     A request that does not fit raises where its values are concrete. Where they are traced it
     overwrites nothing, and clears `valid` for the rows concerned, whose attention is then NaN.
+
+    The caches of several layers may be stacked along leading axes of their leaves. Every method but
+    `append` then acts on each of them.
     """
 
     # The batch is sources x beams. A source has one stored row if read-only, or else one a beam.
@@ -112,6 +129,7 @@ class KVCache:
 
     def append(self, key: ArrayLike, value: ArrayLike, visible: ArrayLike | None = None) -> Self:
         """Fills the next slots, rounding to the cache's dtype. `visible` is `[batch, chunk]`."""
+        self._require_one_layer("KVCache.append: the cache")
         if not self._writable:
             raise ValueError("KVCache.append: the cache is read-only; grow() makes a writable copy")
         sizes = (self._batch, *self._key.shape[3:])
@@ -141,6 +159,7 @@ class KVCache:
             _length=jnp.where(fits, self._length + chunk, self._length),
         )
 
+    @_in_every_layer
     def repeat(self, beams: int) -> Self:
         """Row i reads row `i // beams`. A read-only cache is shared, and a writable one copied."""
         beams = checks.size("KVCache.repeat: beams", beams, least=1)
@@ -162,6 +181,7 @@ class KVCache:
             _table=table.spread(shared._table, beams),
         )
 
+    @_in_every_layer
     def reorder(self, parents: ArrayLike) -> Self:
         """Row i continues row `parents[i]`. Parents may repeat.
 
@@ -197,21 +217,30 @@ class KVCache:
             _valid=jnp.take_along_axis(valid, beams, 1, mode="clip") & exists.reshape(valid.shape),
         )
 
+    @_in_every_layer
     def hide(self, mask: ArrayLike) -> Self:
         """Hides the filled slots where `mask`, `[batch, capacity]`, is true."""
-        mask = checks.array("KVCache.hide: mask", mask, jnp.bool, (self._batch, self.capacity))
+        mask = checks.flags("KVCache.hide: mask", mask, (self._batch, self.capacity))
         return dataclasses.replace(self, _table=table.hidden(self._table, self._by_source(mask)))
 
     def truncate(self, length: ArrayLike) -> Self:
         """Keeps the first `length` slots."""
-        length, fits = self._filled_count("KVCache.truncate: length", length)
+        return self._truncated(self._filled_count("KVCache.truncate: length", length))
+
+    @_in_every_layer
+    def _truncated(self, length: Array) -> Self:
+        length, fits = _clipped(length, self._length)
         return dataclasses.replace(
             self, _length=jnp.where(fits, length, self._length), _valid=self._valid & fits
         )
 
     def drop_prefix(self, count: ArrayLike) -> Self:
         """Frees the first `count` slots by moving the rest to the front. `position` stays."""
-        count, fits = self._filled_count("KVCache.drop_prefix: count", count)
+        return self._without_prefix(self._filled_count("KVCache.drop_prefix: count", count))
+
+    @_in_every_layer
+    def _without_prefix(self, count: Array) -> Self:
+        count, fits = _clipped(count, self._length)
         count = jnp.where(fits, count, 0)
         return dataclasses.replace(
             self,
@@ -223,6 +252,7 @@ class KVCache:
             _start=self._start + count,
         )
 
+    @_in_every_layer
     def grow(self, capacity: int) -> Self:
         """A writable copy, with at least this cache's capacity."""
         capacity = checks.size("KVCache.grow: capacity", capacity, least=self.capacity)
@@ -239,6 +269,7 @@ class KVCache:
             _writable=True,
         )
 
+    @_in_every_layer
     def contents(self) -> tuple[Array, Array, Array]:
         """`(key, value, visible)` of every row, at full capacity. Unfilled slots are zero."""
         filled = table.filled(self._table, self._length)[..., None, None]
@@ -255,6 +286,10 @@ class KVCache:
         return f"KVCache({kind}, stored={shape}, dtype={dtype}, length={self._length})"
 
     @property
+    def _layers(self) -> tuple[int, ...]:
+        return self._length.shape
+
+    @property
     def _beams(self) -> int:
         return self._valid.shape[-1]
 
@@ -262,20 +297,27 @@ class KVCache:
     def _batch(self) -> int:
         return self._valid.shape[-2] * self._beams
 
+    def _require_one_layer(self, where: str) -> None:
+        if self._layers:
+            raise ValueError(
+                f"{where} is stacked along leading axes {self._layers}, expected one layer's; "
+                "scan or vmap over them"
+            )
+
     def _by_source(self, x: Array) -> Array:
         return x.reshape(*self._valid.shape, *x.shape[1:])
 
     def _by_row(self, x: Array) -> Array:
         return x.reshape(self._batch, *x.shape[2:])
 
-    def _filled_count(self, where: str, count: Any) -> tuple[Array, Array]:
-        """`count` as int32, and whether that many slots are filled."""
+    def _filled_count(self, where: str, count: Any) -> Array:
+        """`count` as an array, unless it is known that fewer slots are filled."""
         known, length = checks.known(count), checks.known(self._length)
         count = checks.array(where, count, jnp.integer, ())
-        most = self.capacity if length is None else int(length)
+        most = self.capacity if length is None else int(length.min())
         if known is not None and not jax.export.is_symbolic_dim(most) and not 0 <= known <= most:
             raise ValueError(f"{where} is {known}, expected 0 to {most}")
-        return _clipped(count, self._length)
+        return count
 
     def _copy_rows(self, rows: Array, exists: Array) -> Self:
         """A copy of the given rows, which keeps this cache's shapes where it can."""
@@ -321,7 +363,7 @@ def _chunk(
     value = checks.array(f"{where}: value", value, jnp.floating, key.shape)
     if visible is None:
         visible = jnp.ones(key.shape[:2], bool)
-    visible = checks.array(f"{where}: visible", visible, jnp.bool, key.shape[:2])
+    visible = checks.flags(f"{where}: visible", visible, key.shape[:2])
     return key, value, _split_like(key, visible)
 
 

@@ -11,7 +11,12 @@ from jax.typing import DTypeLike
 from jax_ops._arguments import static_integer
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-_KINDS = {jnp.floating: "a floating-point one", jnp.integer: "an integer one", jnp.bool: "bool"}
+_FLAG = (jnp.bool, jnp.integer)
+_KINDS = {
+    jnp.floating: "a floating-point one",
+    jnp.integer: "an integer one",
+    _FLAG: "bool or an integer one",
+}
 
 
 def array(where: str, x: Any, kind: Any, shape: tuple[int | str, ...] | None = None) -> Array:
@@ -20,7 +25,7 @@ def array(where: str, x: Any, kind: Any, shape: tuple[int | str, ...] | None = N
         x = jnp.asarray(x)
     except (TypeError, ValueError):
         raise TypeError(f"{where} is {type(x).__name__}, expected an array") from None
-    if not jnp.issubdtype(x.dtype, kind):
+    if not any(jnp.issubdtype(x.dtype, k) for k in jax.tree.leaves(kind)):
         raise TypeError(f"{where} has dtype {x.dtype}, expected {_KINDS[kind]}")
     if shape is not None and (
         x.ndim != len(shape)
@@ -28,6 +33,18 @@ def array(where: str, x: Any, kind: Any, shape: tuple[int | str, ...] | None = N
     ):
         raise ValueError(f"{where} has shape {x.shape}, expected [{', '.join(map(str, shape))}]")
     return x
+
+
+def flags(where: str, x: Any, shape: tuple[int | str, ...] | None = None) -> Array:
+    """`x` as bool, from bool or from a tokenizer's zeros and ones.
+
+    Other numbers are refused where they are known: an additive mask would come out inverted.
+    """
+    given = array(where, x, _FLAG, shape)
+    values = None if given.dtype == bool else known(x)
+    if values is not None and (wrong := values[(values != 0) & (values != 1)]).size:
+        raise ValueError(f"{where} holds {wrong[0]}, expected only 0 and 1")
+    return given.astype(bool)
 
 
 def supported(where: str, dtype: DTypeLike) -> None:

@@ -307,3 +307,15 @@ def test_a_memory_that_does_not_match_the_config_is_named(rng):
     refuses("cross_bias was given", alone, x, positions=nn.DecoderPositions(cross_bias=slope(1)))
     refuses("memory_width was given", nn.DecoderConfig, **vars(ALONE) | {"memory_width": 7})
     refuses("memory_norm was given", nn.DecoderConfig, **vars(ALONE) | {"memory_norm": True})
+
+
+def test_an_integer_mask_joins_a_cross_attention_window(rng):
+    stack, (x, memory) = make_stack(CLASSIC), draw(rng, CLASSIC)
+    mask = rng.random((ROWS, SLOTS)) < 0.6
+
+    def run(mask):
+        return forward(
+            stack, x, memory, cross_options=nn.AttentionOptions(mask=mask, window=(2, 2))
+        )
+
+    np.testing.assert_array_equal(run(mask.astype(int)), run(mask))

@@ -197,3 +197,15 @@ def test_empty_axes(implementation, sizes):
         return cached_attention(query, cache, implementation=implementation if capacity else "xla")
 
     np.testing.assert_array_equal(run(query), 0 * query, strict=True)
+
+
+def test_a_window_counts_hidden_slots_so_rows_are_padded_on_the_left(rng, implementation):
+    (key, value), query = normal(rng, 2, 1, 4, 2, 8), normal(rng, 1, 1, 2, 8)
+
+    def newest(slots):
+        """Of the four tokens, laid out in these slots. -1 is padding."""
+        cache = KVCache.from_projected(key[:, slots], value[:, slots], np.array([slots]) >= 0)
+        return attend(query, cache, window=(2, 0), implementation=implementation)
+
+    assert_close(newest([-1, -1, 0, 1, 2, 3]), newest([0, 1, 2, 3]), 1e-5)
+    assert_close(newest([0, 1, 2, -1, -1, 3]), value[:, 3:], 1e-5)

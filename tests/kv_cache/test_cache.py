@@ -187,3 +187,64 @@ def test_an_exported_step_takes_and_returns_a_cache(rng):
     program = export.export(jax.jit(decode), disabled_checks=allowed)(cache, stacked)
     loaded = export.deserialize(program.serialize())
     assert_same_bits(loaded.call(cache, stacked), jax.jit(decode)(cache, stacked))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint8])
+def test_every_mask_may_be_a_tokenizers_zeros_and_ones(rng, dtype):
+    (key, value, visible), query = chunk(rng, 4, 5), normal(rng, 4, 1, 2, 8)
+    masks = visible, rng.random((4, 10)) < 0.3, rng.random((4, 1, 1, 10)) < 0.7
+
+    def run(visible, hidden, mask):
+        cache = KVCache.from_projected(key, value, visible).grow(10).append(key, value, visible)
+        return cached_attention(query, cache.hide(hidden), mask=mask)
+
+    integers, expected = [mask.astype(dtype) for mask in masks], jax.jit(run)(*masks)
+    assert_same_bits(jax.jit(run)(*integers), expected)
+    assert_same_bits(jax.jit(lambda: run(*integers))(), expected)
+
+
+def stack(*trees):
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda cache: cache.reorder([[1, 1], [1, 0]]),
+        lambda cache: cache.reorder(parents=[3, 0, 0]),
+        lambda cache: cache.repeat(2),
+        lambda cache: cache.hide(np.eye(4, 8, dtype=bool)),
+        lambda cache: cache.truncate(2),
+        lambda cache: cache.drop_prefix(1),
+        lambda cache: cache.grow(9),
+        KVCache.contents,
+        lambda cache: (cache.valid, cache.length, cache.position),
+    ],
+    ids=[
+        "reorder",
+        "flat_reorder",
+        "repeat",
+        "hide",
+        "truncate",
+        "drop_prefix",
+        "grow",
+        "contents",
+        "properties",
+    ],
+)
+def test_caches_stacked_by_layer_change_as_each_does_alone(rng, change):
+    # As many layers as sources and as beams, so that a confusion of axes would not raise.
+    first, second = (searched(rng, 2, 2, 5, 8)[0] for _ in range(2))
+
+    @jax.jit
+    def both_ways(a, b):
+        return change(stack(stack(a, b), stack(b, b))), stack(change(a), change(b))
+
+    together, alone = both_ways(first, second.truncate(4))
+    assert_same_bits(jax.tree.map(lambda x: x[0], together), alone)
+
+
+def test_reordering_stacked_caches_moves_no_keys_or_values(rng):
+    caches = stack(*(searched(rng, 2, 2, 5, 8)[0] for _ in range(3)))
+    program = jax.make_jaxpr(KVCache.reorder)(caches, np.zeros((2, 2), np.int32)).jaxpr
+    assert program.outvars[:2] == program.invars[:2]

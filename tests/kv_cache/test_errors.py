@@ -12,6 +12,10 @@ def zeros(*shape, dtype=np.float32):
     return np.zeros(shape, dtype)
 
 
+def stacked(cache):
+    return jax.tree.map(lambda x: jnp.stack([x] * 3), cache)
+
+
 KEY, QUERY = zeros(4, 3, 2, 8), zeros(4, 1, 2, 8)
 
 
@@ -36,6 +40,11 @@ def cache():
         (lambda c: jax.jit(KVCache.append)(c, *zeros(2, 4, 6, 2, 8)), "at most the 5"),
         (lambda c: c.append(KEY[:2], KEY[:2]), r"expected \[4, slots, 2, 8\]"),
         (lambda c: c.append(None, KEY), "key is NoneType, expected an array"),
+        (lambda c: c.append(*[KEY[:, :1]] * 2, [[-9]] * 4), "visible holds -9, expected only 0"),
+        (lambda c: stacked(c).append(KEY, KEY), r"cache is stacked along leading axes \(3,\)"),
+        (lambda c: cached_attention(QUERY, stacked(c)), "expected one layer's; scan or vmap"),
+        (lambda c: stacked(c).reorder([0, 4]), "parents holds 4, expected 0 to 3"),
+        (lambda c: stacked(c).truncate(4), "length is 4, expected 0 to 3"),
         (lambda c: c.repeat(0), "beams is 0, expected at least 1"),
         (lambda c: c.reorder([0, 4]), "parents holds 4, expected 0 to 3"),
         (lambda c: c.reorder([[0, 1], [2, 3]]), "parents holds 2, expected 0 to 1"),

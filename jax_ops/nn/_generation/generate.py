@@ -9,11 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jax_ops.nn._checks import (
-    as_tokens,
-    check_fits,
-    check_integer,
-)
+from jax_ops.nn._checks import as_tokens, check_fits, check_integer
 from jax_ops.nn._generation.prompts import decoder_prompt, padding_first, prompt_visibility
 from jax_ops.nn._generation.protocol import GenerativeModel, Traits
 from jax_ops.nn._generation.rules import NO_TOKEN, Rules

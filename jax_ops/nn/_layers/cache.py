@@ -57,7 +57,7 @@ class DecoderCache:
             # `KVCache.empty` would lose the beams, and `truncate` alone keep a dropped prefix.
             return dataclasses.replace(
                 cache.truncate(0),
-                _start=jnp.array(start, jnp.int32),
+                _start=jnp.array(jnp.broadcast_to(start, cache.length.shape), jnp.int32),
                 _valid=jnp.ones_like(cache._valid),
             )
 

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from jax_ops._kv_cache import KVCache
+from jax_ops._kv_cache.checks import flags
 from jax_ops.nn._checks import as_visibility, check_sequence
 from jax_ops.nn._layers.attention import AttentionOptions
 from jax_ops.nn._layers.branches import AttentionBranch, FeedForwardBranch, make_norm
@@ -167,5 +168,6 @@ def _counted_from_decoder(
     if options.window is not None:
         left, right = options.window
         allowed &= (-left <= ahead) & (ahead <= right)
-    mask = allowed if options.mask is None else allowed & options.mask
-    return dataclasses.replace(options, mask=mask, is_causal=False, window=None)
+    if options.mask is not None:
+        allowed &= flags("cross_options: mask", options.mask)
+    return dataclasses.replace(options, mask=allowed, is_causal=False, window=None)
