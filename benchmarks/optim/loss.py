@@ -16,7 +16,7 @@ from benchmarks.optim import transformer
 from benchmarks.threads import parallel_map
 
 SIZE = transformer.Size(layers=6, width=384, vocabulary=256, length=256, batch=128)
-RATES = (1e-3, 2e-3, 4e-3, 8e-3)
+RATES = {"AdamW": (1e-3, 2e-3, 4e-3), "SOAP": (2e-3, 4e-3, 8e-3)}
 _WARM_UP = 0.1  # Of the time. The rate then falls linearly to zero.
 _STEPS_AT_ONCE = 10
 _EVALUATIONS = 20
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     runs = []
     for (name, optimizer), step in zip(optimizers.items(), steps, strict=True):
         first = jax.device_get(transformer.start(optimizer, params))
-        for rate in RATES:
+        for rate in RATES[name]:
             curve = _train(step, jax.device_put(first), rate, args.seconds, train, held_out)
             table.add(name, rate, curve[-1]["steps"], f"{curve[-1]['loss']:.4f}")
             runs.append({"name": name, "rate": rate, "curve": curve})

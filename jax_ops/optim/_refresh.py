@@ -1,4 +1,4 @@
-"""The eigenvectors of an optimizer's factors, which the devices of a mesh axis may share out."""
+"""The eigenpairs of an optimizer's factors, which the devices of a mesh axis may share out."""
 
 import collections
 import functools
@@ -16,11 +16,13 @@ from jax_ops._linalg.grouping import matrix_cost
 from jax_ops._primitive import Arrays, Implementation
 
 
-def eigenbases(factors: Any, shard_over: str | None, implementation: Implementation) -> Any:
-    """A tree like `factors`, whose leaves are single matrices that every device holds."""
+def eigenpairs(
+    factors: Any, shard_over: str | None, implementation: Implementation
+) -> tuple[Any, Any]:
+    """`tree_eigh` of single matrices that every device holds."""
     leaves, structure = jax.tree.flatten(factors)
     if shard_over is None or not leaves:
-        return tree_eigh(factors, implementation=implementation)[1]
+        return tree_eigh(factors, implementation=implementation)
     mesh = jax.sharding.get_abstract_mesh()
     mesh = jax.typeof(leaves[0]).sharding.mesh if mesh.empty else mesh
     if shard_over not in mesh.axis_names:
@@ -34,7 +36,8 @@ def eigenbases(factors: Any, shard_over: str | None, implementation: Implementat
         divide = jax.shard_map(
             divide, mesh=mesh, in_specs=whole, out_specs=whole, axis_names={shard_over}
         )
-    return jax.tree.unflatten(structure, divide(leaves))
+    values, vectors = (jax.tree.unflatten(structure, x) for x in divide(leaves))
+    return values, vectors
 
 
 def deal(sizes: Sequence[int], counts: Sequence[int], devices: int) -> np.ndarray:
@@ -49,7 +52,7 @@ def deal(sizes: Sequence[int], counts: Sequence[int], devices: int) -> np.ndarra
     return shares
 
 
-def _divide(factors: Arrays, *, axis: str, implementation: Implementation) -> list[Array]:
+def _divide(factors: Arrays, *, axis: str, implementation: Implementation) -> list[Arrays]:
     kinds = collections.defaultdict(list)
     for i, x in enumerate(factors):
         kinds[x.shape, x.dtype].append(i)
@@ -58,19 +61,20 @@ def _divide(factors: Arrays, *, axis: str, implementation: Implementation) -> li
     device = lax.axis_index(axis)
     starts = jnp.asarray(np.cumsum(shares, axis=0) - shares)[device]
 
-    def solve(share: np.ndarray) -> list[Array]:
-        """Zeros, but for this device's matrices."""
+    def place(own: Array, stack: Array, start: Array) -> Array:
+        zeros = jnp.zeros((len(stack), *own.shape[1:]), own.dtype)
+        return lax.dynamic_update_slice_in_dim(zeros, own, start, 0)
+
+    def solve(share: np.ndarray) -> list[Arrays]:
+        """Values and vectors that are zeros, but for this device's matrices."""
         own = [lax.dynamic_slice_in_dim(x, starts[k], int(share[k])) for k, x in enumerate(stacks)]
-        _, vectors = tree_eigh(own, implementation=implementation)
-        places = zip(stacks, vectors, starts, strict=True)
-        return [lax.dynamic_update_slice_in_dim(jnp.zeros_like(x), v, i, 0) for x, v, i in places]
+        found = tree_eigh(own, implementation=implementation)
+        return [list(map(place, x, stacks, starts)) for x in found]
 
     # Devices with equal shares run the same code, so the program does not grow with the mesh.
     distinct, branch = np.unique(shares, axis=0, return_inverse=True)
     solved = lax.switch(
         jnp.asarray(branch)[device], [functools.partial(solve, x) for x in distinct]
     )
-    bases: dict[int, Array] = {}
-    for members, stack in zip(kinds.values(), lax.psum(solved, axis), strict=True):
-        bases.update(zip(members, stack, strict=True))
-    return [bases[i] for i in range(len(factors))]
+    homes = {i: (k, j) for k, members in enumerate(kinds.values()) for j, i in enumerate(members)}
+    return [[x[k][j] for _, (k, j) in sorted(homes.items())] for x in lax.psum(solved, axis)]

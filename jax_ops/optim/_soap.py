@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jax_ops._arguments import require_type, static_integer
 from jax_ops._primitive import Implementation, require_implementation
-from jax_ops.optim._refresh import eigenbases
+from jax_ops.optim._refresh import eigenpairs
 
 # A matrix for each axis of a weight that has a factor, by the axis's number as a string. Checkpoint
 # formats keep such keys as they are.
@@ -151,9 +151,9 @@ def _update(
         updates.append(_multiply(step, bases[i]).astype(leaf.dtype))
 
     def refresh(nu: list[Array], bases: list[ByAxis]) -> tuple[list[Array], list[ByAxis]]:
-        found = eigenbases(factors, shard_over, implementation)
+        values, found = eigenpairs(factors, shard_over, implementation)
         fresh = jax.tree.map(lambda x, old: jnp.where(jnp.isfinite(x).all(), x, old), found, bases)
-        return list(map(_carry_over, nu, bases, fresh)), fresh
+        return list(map(_rescale, map(_carry_over, nu, bases, fresh), values)), fresh
 
     nu, bases = lax.cond(state.count % refresh_every == 0, refresh, lambda *xs: xs, nu, bases)
     moments = structure.unflatten(mu), structure.unflatten(nu)
@@ -201,3 +201,19 @@ def _carry_over(nu: Array, old: ByAxis, new: ByAxis) -> Array:
     """
     overlap = functools.partial(jnp.matmul, precision="highest")
     return _multiply(nu, {k: abs(overlap(jnp.conj(new[k].T), old[k])) ** 2 for k in old})
+
+
+def _rescale(nu: Array, eigenvalues: ByAxis) -> Array:
+    """Corrects the carried mean squares by what the factors know of them exactly.
+
+    Had the gradients always been taken in the new bases, each slice across an axis would sum to its
+    eigenvalue. Carrying over alone blurs the large into the small, which slows the small ones.
+    """
+    for key, values in eigenvalues.items():
+        others = [i for i in range(nu.ndim) if i != int(key)]
+        # Smaller eigenvalues are rounding errors, and may be negative.
+        wanted = jnp.maximum(values, 4 * jnp.finfo(values.dtype).eps * values[-1])
+        sums = nu.sum(others, keepdims=True)
+        scaled = nu / jnp.where(sums > 0, sums, 1) * jnp.expand_dims(wanted, others)
+        nu = jnp.where(jnp.isfinite(values).all(), scaled, nu)
+    return nu

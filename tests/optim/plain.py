@@ -10,8 +10,9 @@ def along(matrices, x):
 
 
 class PlainSoap:
-    def __init__(self, shape, axes, b1, b2, eps, refresh_every):
+    def __init__(self, shape, axes, b1, b2, eps, refresh_every, floor):
         self.b1, self.b2, self.eps, self.refresh_every = b1, b2, eps, refresh_every
+        self.floor = floor  # Of the eigenvalues, relative to the largest.
         self.steps, self.mu, self.nu = 0, np.zeros(shape), np.zeros(shape)
         self.factors = {axis: np.zeros((shape[axis],) * 2) for axis in axes}
         self.bases = {axis: np.eye(shape[axis]) for axis in axes}
@@ -25,6 +26,7 @@ class PlainSoap:
         mean = along(inverses, self.mu) / (1 - self.b1**self.steps)
         update = along(self.bases, mean / (np.sqrt(self.nu / (1 - self.b2**self.steps)) + self.eps))
 
+        spectra = {}
         for axis, old in self.bases.items():
             rows = np.moveaxis(gradient, axis, 0).reshape(len(old), -1)
             factor = self.factors[axis] = (
@@ -38,5 +40,8 @@ class PlainSoap:
                 np.testing.assert_allclose(factor @ new, new * w, atol=1e-5 * w[-1])
                 np.testing.assert_allclose(new.conj().T @ new, np.eye(len(new)), atol=1e-5)
             self.nu = along({axis: abs(new.conj().T @ old) ** 2}, self.nu)
-            self.bases[axis] = new
+            self.bases[axis], spectra[axis] = new, w
+        for axis, w in spectra.items():
+            sums = np.moveaxis(self.nu, axis, 0).reshape(len(w), -1).sum(axis=1)
+            self.nu = along({axis: np.diag(np.maximum(w, self.floor * w[-1]) / sums)}, self.nu)
         return update

@@ -14,7 +14,7 @@ def test_step_and_loss(monkeypatch, tmp_path):
     tiny = transformer.Size(layers=1, width=64, vocabulary=256, length=16, batch=4)
     monkeypatch.setattr(step, "SIZE", tiny)
     monkeypatch.setattr(loss, "SIZE", tiny)
-    monkeypatch.setattr(loss, "RATES", (1e-6, 1e-2))
+    monkeypatch.setattr(loss, "RATES", dict.fromkeys(loss.RATES, (1e-6, 1e-2)))
     text, plot, path = (
         Path(__file__).parents[2] / "LICENSE",
         tmp_path / "loss.png",

@@ -59,7 +59,8 @@ def test_twenty_steps_match_plain_soap(rng, dtype, tolerance):
     settings = {"b1": 0.9, "b2": 0.8, "eps": 1e-8, "refresh_every": 3}
     rate = optax.linear_schedule(0.1, 0.01, 20)
     optimizer = jax_ops.optim.soap(rate, weight_decay=0.1, max_factor_size=12, **settings)
-    plain = {name: PlainSoap(*weight, **settings) for name, weight in WEIGHTS.items()}
+    floor = 4 * float(np.finfo(dtype).eps)
+    plain = {name: PlainSoap(*weight, **settings, floor=floor) for name, weight in WEIGHTS.items()}
     with jax.enable_x64(dtype == "float64"):
         params = draw(rng, dtype)
         state, update = optimizer.init(params), jax.jit(optimizer.update)
@@ -89,6 +90,22 @@ def test_mean_squares_follow_eigenvectors_that_change_places():
         _, state = scale.update(np.diag(diagonal).astype(np.float32), state)
     # The first coordinate now has the larger eigenvalue, and so comes last.
     assert_close(state.nu, np.diag([0.25 * 4 + 0.5 * 4, 0.25 * 1 + 0.5 * 36]), 1e-6)
+
+
+def test_mean_squares_of_gradients_in_one_direction_stay_in_that_direction(rng):
+    """Carrying them over alone would spread them over every coordinate."""
+    gradient = gaussian(rng, (5, 1), np.float32) @ gaussian(rng, (1, 7), np.float32)
+    scale = jax_ops.optim.scale_by_soap(b2=0.5)
+    _, state = scale.update(gradient, scale.init(gradient))
+    expected = np.zeros((5, 7))
+    expected[-1, -1] = 0.5 * np.sum(gradient**2)
+    assert_close(state.nu, expected, 1e-5)
+
+
+def test_a_weight_without_gradient_stays(rng):
+    zeros = np.zeros((3, 4), np.float32)
+    optimizer, params = jax_ops.optim.soap(0.1, refresh_every=1), gaussian(rng, (3, 4), np.float32)
+    assert_same_bits(run(optimizer, params, optimizer.init(params), [zeros] * 3)[0], params)
 
 
 def test_a_refresh_that_gives_nan_keeps_that_basis_alone(rng):
