@@ -1,11 +1,13 @@
 """Teaches a T5 or BART checkpoint to rewrite dates as ISO 8601, training only LoRA adapters.
 
-It scores dates that training never showed, before it and with the adapters merged.
+It scores dates that training never showed, before it and with the adapters merged. With --save it
+keeps the adapters in a folder, which a later run scores with --model FOLDER --steps 0.
 """
 
 import argparse
 import datetime
 import os
+from pathlib import Path
 from typing import Any
 
 # Otherwise transformers warns that PyTorch is missing, and nothing here needs it.
@@ -17,7 +19,7 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from jax_ops import nn
 
@@ -92,31 +94,49 @@ def report(title: str, model: nn.GenerativeModel, tokenizer: Any, data: Batch) -
     print(f"{title}: {right} of {len(wanted)} right, such as {asked[0]!r} -> {found[0]!r}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="google/flan-t5-small", help="a Hub name or a folder")
-    parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--rank", type=int, default=8)
-    args = parser.parse_args()
-    if min(args.steps, args.rank) < 1:
-        parser.error("--steps and --rank must be positive")
-    try:
-        model = nn.load_pretrained(args.model)
-    except (OSError, ValueError) as error:
-        parser.exit(1, f"{parser.prog}: {error}\n")
+def finetune(args: argparse.Namespace) -> None:
+    model = nn.load_pretrained(args.model)
+    if type(model).__name__ not in ("T5", "Bart"):
+        raise ValueError(f"{args.model} is not a T5 or BART checkpoint")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    start_token = AutoConfig.from_pretrained(args.model).decoder_start_token_id
     data = make_dates(tokenizer)
     held_out = {name: column[:HELD_OUT] for name, column in data.items()}
-
     report("before", model, tokenizer, held_out)
-    targets = ["decoder.query", "decoder.value", "decoder.down"]
-    nn.add_lora(model, rank=args.rank, alpha=2 * args.rank, targets=targets, rngs=nnx.Rngs(0))
+    if not args.steps:
+        return
+    if args.save:
+        # Before training, so that a folder that cannot be written costs no time.
+        args.save.mkdir(parents=True, exist_ok=True)
+        tokenizer.save_pretrained(args.save)
+
+    if not count(nnx.state(model, nnx.LoRAParam)):
+        targets = ["decoder.query", "decoder.value", "decoder.down"]
+        nn.add_lora(model, rank=args.rank, alpha=2 * args.rank, targets=targets, rngs=nnx.Rngs(0))
+    start_token = dict(model.generation_settings)["decoder_start_token_id"]
     train(
         model, {name: column[HELD_OUT:] for name, column in data.items()}, start_token, args.steps
     )
+    if args.save:
+        nn.save_adapter(model, args.save)
     nn.merge_lora(model)
     report("after", model, tokenizer, held_out)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="google/flan-t5-small", help="a Hub name or a folder")
+    parser.add_argument("--steps", type=int, default=150, help="0 only scores the model")
+    parser.add_argument("--rank", type=int, default=8, help="unless the model has adapters already")
+    parser.add_argument("--save", type=Path, help="a folder for the adapters and the tokenizer")
+    args = parser.parse_args()
+    if args.steps < 0 or args.rank < 1:
+        parser.error("--steps must not be negative, and --rank must be positive")
+    if args.save and not args.steps:
+        parser.error("--save needs some --steps")
+    try:
+        finetune(args)
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"{parser.prog}: {error}\n")
 
 
 if __name__ == "__main__":

@@ -19,14 +19,14 @@ from benchmarks.encoder_decoder.workloads import WORKLOADS, Workload
 from benchmarks.markdown import Table
 from benchmarks.timing import wall_ms
 from jax_ops import nn
-from jax_ops.nn._models.pretrained import ARCHITECTURES
+from jax_ops.nn._models.architectures import ARCHITECTURES
 
 _SECONDS = 1
 _POOL_SIZE = 2**22
 
 
 def abstract_model(workload: Workload, dtype: DTypeLike = jnp.bfloat16) -> Any:
-    build = ARCHITECTURES[workload.config["model_type"]]
+    build = ARCHITECTURES[workload.config["model_type"]].build
     return nnx.eval_shape(
         lambda: build(workload.config, dtype=dtype, param_dtype=dtype, rngs=nnx.Rngs(0))
     )

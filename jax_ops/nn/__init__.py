@@ -11,9 +11,11 @@ from jax_ops.nn._layers.options import DecoderConfig, DecoderPositions
 from jax_ops.nn._layers.pyramid import PyramidCell, PyramidState
 from jax_ops.nn._layers.stacks import DecoderStack
 from jax_ops.nn._layers.transformer import DecoderLayer
+from jax_ops.nn._models.adapters import load_adapter, save_adapter
 from jax_ops.nn._models.block_diffusion.config import BlockDiffusionConfig
 from jax_ops.nn._models.block_diffusion.model import BlockDiffusionModel, BlockDiffusionState
 from jax_ops.nn._models.pretrained import load_pretrained
+from jax_ops.nn._models.saving import save_pretrained
 
 __all__ = [
     "AttentionOptions",
@@ -32,6 +34,9 @@ __all__ = [
     "PyramidState",
     "add_lora",
     "generate",
+    "load_adapter",
     "load_pretrained",
     "merge_lora",
+    "save_adapter",
+    "save_pretrained",
 ]

@@ -1,6 +1,7 @@
 import json
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def test_transcribe_a_stereo_recording_at_another_rate(run, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.download
-def test_finetune_lora_lowers_the_loss(run, tmp_path):
+def test_finetune_lora_lowers_the_loss_and_reloads_in_a_new_process(run, tmp_path):
     # Only the first layer of each stack, which compiles several times sooner.
     name = "google/flan-t5-small"
     for file in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
@@ -50,10 +51,13 @@ def test_finetune_lora_lowers_the_loss(run, tmp_path):
     config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
     config |= {"num_layers": 1, "num_decoder_layers": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    output = run("finetune_lora.py", "--model", tmp_path, "--steps", 20)
+    output = run("finetune_lora.py", "--model", tmp_path, "--steps", 20, "--save", tmp_path / "a")
     first, last = map(float, re.findall(r"loss ([\d.]+)", output))
     assert last < 0.7 * first
-    assert re.search(r"^after: \d+ of 32 right", output, re.MULTILINE)
+    before, after = re.findall(r"^(?:before|after): (\d+ of 32 right.*)", output, re.MULTILINE)
+    assert before != after
+    again = [EXAMPLES / "finetune_lora.py", "--model", tmp_path / "a", "--steps", "0"]
+    assert subprocess.check_output([sys.executable, *again], text=True) == f"before: {after}\n"
 
 
 @pytest.mark.parametrize(

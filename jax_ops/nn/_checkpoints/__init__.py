@@ -1,1 +1,1 @@
-"""transformers' files. They know a model only by its table of names."""
+"""The files of transformers and PEFT. They know a model only by its table of names."""

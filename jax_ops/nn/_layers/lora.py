@@ -50,23 +50,22 @@ def add_lora(
         if projection.lora_a is not None:
             name = ".".join(map(str, path))
             raise ValueError(f"{name} already has an adapter; call merge_lora first")
-    scale = float(alpha) / (math.sqrt(rank) if rank_stabilized else rank)
     for projection in chosen.values():
-        projection.add_adapter(rank, scale, rngs)
+        projection.add_adapter(rank, alpha, bool(rank_stabilized), rngs)
 
 
 def merge_lora(model: nnx.Module) -> None:
     """Adds every adapter of `model` into its dense kernel and removes it, in place."""
-    for projection in _projections(model).values():
+    for projection in projections_of(model).values():
         projection.merge_adapter()
 
 
-def _projections(model: nnx.Module) -> dict[_Path, Projection]:
+def projections_of(model: nnx.Module) -> dict[_Path, Projection]:
     return {path: node for path, node in nnx.iter_graph(model) if isinstance(node, Projection)}
 
 
 def _select(model: nnx.Module, targets: list[str]) -> dict[_Path, Projection]:
-    projections = _projections(model)
+    projections = projections_of(model)
     chosen = set()
     for target in targets:
         *owners, name = target.split(".")

@@ -1,5 +1,7 @@
 """A linear map, with or without a low-rank adapter."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -10,6 +12,10 @@ from jax.typing import DTypeLike
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
     """A GPU's default for float32 is TF32, which changes generated tokens."""
     return jax.lax.Precision.HIGHEST if jnp.dtype(dtype) == jnp.float32 else None
+
+
+def lora_scale(alpha: float, rank: int, is_rank_stabilized: bool) -> float:
+    return float(alpha) / (math.sqrt(rank) if is_rank_stabilized else rank)
 
 
 class Projection(nnx.Module):
@@ -33,11 +39,15 @@ class Projection(nnx.Module):
         )
         self.lora_a: nnx.LoRAParam | None = nnx.data(None)
         self.lora_b: nnx.LoRAParam | None = nnx.data(None)
-        self.lora_scale = 0.0
+        self.lora_scale, self.is_rank_stabilized = 0.0, False
 
     def __call__(self, x: Array) -> Array:
         def times(x: Array, weight: nnx.Param) -> Array:
-            return jnp.dot(x, weight[...].astype(self.dtype), precision=precision_for(self.dtype))
+            matrix, placed = weight[...].astype(self.dtype), None
+            if any((split := jax.typeof(matrix).sharding).spec):
+                # On explicit mesh axes the split would pass to the result, and clash with caches.
+                placed = split.update(spec=(*jax.typeof(x).sharding.spec[:-1], None))
+            return jnp.dot(x, matrix, precision=precision_for(self.dtype), out_sharding=placed)
 
         x = x.astype(self.dtype)
         y = times(x, self.kernel)
@@ -47,14 +57,20 @@ class Projection(nnx.Module):
             y += self.lora_scale * times(times(x, self.lora_a), self.lora_b)
         return y
 
-    def add_adapter(self, rank: int, scale: float, rngs: nnx.Rngs) -> None:
+    def add_adapter(
+        self, rank: int, alpha: float, is_rank_stabilized: bool, rngs: nnx.Rngs
+    ) -> None:
         # Float32 whatever the kernel is: an optimizer's small steps vanish in half precision.
         inputs, outputs = self.kernel.shape
         bound = inputs**-0.5
         a = jax.random.uniform(rngs.params(), (inputs, rank), jnp.float32, -bound, bound)
-        self.lora_a = nnx.LoRAParam(a)
-        self.lora_b = nnx.LoRAParam(jnp.zeros((rank, outputs), jnp.float32))
-        self.lora_scale = scale
+        b = jnp.zeros((rank, outputs), jnp.float32)
+        self.set_adapter(a, b, lora_scale(alpha, rank, is_rank_stabilized), is_rank_stabilized)
+
+    def set_adapter(self, a: Array, b: Array, scale: float, is_rank_stabilized: bool) -> None:
+        """`is_rank_stabilized` says how `scale` came about, which a saved adapter records."""
+        self.lora_a, self.lora_b = nnx.LoRAParam(a), nnx.LoRAParam(b)
+        self.lora_scale, self.is_rank_stabilized = scale, is_rank_stabilized
 
     def merge_adapter(self) -> None:
         if self.lora_a is None or self.lora_b is None:
@@ -62,7 +78,7 @@ class Projection(nnx.Module):
         update = jnp.dot(self.lora_a[...], self.lora_b[...], precision="highest")
         self.kernel[...] = (self.kernel[...] + self.lora_scale * update).astype(self.kernel.dtype)
         self.lora_a = self.lora_b = nnx.data(None)
-        self.lora_scale = 0.0
+        self.lora_scale, self.is_rank_stabilized = 0.0, False
 
 
 def remove_biases(module: nnx.Module) -> None:

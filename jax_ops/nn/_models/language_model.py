@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jax_ops.nn._checkpoints.files import Checkpoint
-from jax_ops.nn._checkpoints.names import Names, stored_as
-from jax_ops.nn._checkpoints.reading import read_parameters, read_unless_tied
+from jax_ops.nn._checkpoints.names import Names
 from jax_ops.nn._checks import as_tokens, check_fits, is_concrete
 from jax_ops.nn._generation.settings import checkpoint_settings
 from jax_ops.nn._layers.cache import DecoderCache
@@ -18,6 +16,7 @@ from jax_ops.nn._layers.options import DecoderConfig
 from jax_ops.nn._layers.projection import precision_for
 from jax_ops.nn._layers.stacks import DecoderStack
 from jax_ops.nn._models.config import Config
+from jax_ops.nn._models.origin import Origin
 
 
 class LanguageModel(nnx.Module):
@@ -25,6 +24,8 @@ class LanguageModel(nnx.Module):
 
     # What a config that does not mention `tie_word_embeddings` means.
     _is_tied_by_default: ClassVar[bool] = True
+    # Set by `load_pretrained`.
+    _origin: Origin
 
     def __init__(
         self,
@@ -64,20 +65,8 @@ class LanguageModel(nnx.Module):
     def _checkpoint_names(self) -> Names:
         """Where transformers keeps each parameter."""
 
-    def _read(self, checkpoint: Checkpoint) -> None:
-        """Ties the tables that the file holds once or holds equal, whatever the config says."""
-        config, names = checkpoint.config, self._checkpoint_names()
-        self.generation_settings = checkpoint_settings(config, checkpoint.generation_config)
-        read_parameters(self, names, checkpoint)
-        has_head = config.get("tie_word_embeddings", self._is_tied_by_default) is False
-        shared = stored_as(names, ("embedding",))
-        for table, is_required in (("encoder_embedding", False), ("head", has_head)):
-            if table in names:
-                own = stored_as(names, (table,))
-                param = read_unless_tied(
-                    checkpoint, own, shared, self.embedding, is_required=is_required
-                )
-                setattr(self, table, nnx.data(param))
+    def _is_untied(self, config: Config) -> bool:
+        return config.get("tie_word_embeddings", self._is_tied_by_default) is False
 
     def _embed(self, tokens: Array, positions: Array, rngs: nnx.Rngs | None) -> Array:
         """The decoder stack's input."""

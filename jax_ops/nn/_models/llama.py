@@ -35,7 +35,8 @@ class Llama(DecoderOnly):
             heads=config["num_attention_heads"],
             hidden_width=config["intermediate_size"],
             kv_heads=config.get("num_key_value_heads"),
-            head_dim=config.get("head_dim"),
+            head_dim=config.get("head_dim")
+            or config["hidden_size"] // config["num_attention_heads"],
             cross_attention=False,
             norm="rms",
             epsilon=config.get("rms_norm_eps", 1e-6),

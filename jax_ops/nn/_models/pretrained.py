@@ -1,28 +1,21 @@
 """Builds a model and fills it from a checkpoint."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jax_ops._primitive import Implementation
-from jax_ops.nn._checkpoints.files import Checkpoint
-from jax_ops.nn._models.bart import Bart
+from jax_ops.nn._checkpoints.files import ADAPTER_FILES, WEIGHT_FILES, Checkpoint, Source
+from jax_ops.nn._checkpoints.peft import Adapter
+from jax_ops.nn._checkpoints.reading import read_parameters
+from jax_ops.nn._generation.settings import checkpoint_settings
+from jax_ops.nn._models.adapters import attach
+from jax_ops.nn._models.architectures import abstract_model
 from jax_ops.nn._models.config import Running
-from jax_ops.nn._models.language_model import LanguageModel
-from jax_ops.nn._models.llama import Llama
-from jax_ops.nn._models.t5 import T5
-from jax_ops.nn._models.whisper import Whisper
-
-ARCHITECTURES: dict[str, Callable[..., LanguageModel]] = {
-    "bart": Bart,
-    "llama": Llama,
-    "t5": T5,
-    "whisper": Whisper,
-}
+from jax_ops.nn._models.origin import Origin, checksums_of
 
 
 def load_pretrained(
@@ -31,38 +24,58 @@ def load_pretrained(
     dtype: DTypeLike = jnp.float32,
     param_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
+    mesh: Mesh | None = None,
 ) -> Any:
     """Loads a T5, Flan-T5, BART, Whisper or Llama checkpoint from transformers' safetensors.
 
     Args:
-      name_or_folder: A folder, or else a model's name on the Hugging Face Hub.
+      name_or_folder: A folder, or else a model's name on the Hugging Face Hub. A PEFT adapter there
+        is applied to the weights beside it, or else to the base model that it names.
       dtype: Of activations and caches: float32, bfloat16 or float16.
       param_dtype: Of the weights. By default `dtype`.
       implementation: That of every attention in the model, as in `cached_attention`.
+      mesh: Its axis named "model", if it has one, splits the kernels of the attention and
+        feed-forward projections. Everything else is copied to each of its devices.
 
     Returns:
       A module called as `model(inputs, decoder_input_ids, attention_mask=None)` for logits,
       or for Llama as `model(inputs, attention_mask=None)`.
     """
-    checkpoint = Checkpoint(name_or_folder)
+    if not isinstance(mesh, Mesh | None):
+        raise TypeError(f"mesh is a {type(mesh).__name__}; expected a jax.sharding.Mesh")
+    source = Source(name_or_folder)
+    adapter = Adapter(source) if source.has(*ADAPTER_FILES) else None
+    base = source if adapter is None else _base_of(adapter, source)
+    checkpoint = Checkpoint(base)
+    config, generation_config = checkpoint.config, checkpoint.generation_config
+
     param_dtype = dtype if param_dtype is None else param_dtype
     running = Running(dtype=dtype, param_dtype=param_dtype, implementation=implementation)
-    model = _abstract_model(checkpoint, running)
-    checkpoint.open()
-    model._read(checkpoint)
+    model = abstract_model(base.name, config, running)
+    model.generation_settings = checkpoint_settings(config, generation_config)
+    names, has_head = model._checkpoint_names(), model._is_untied(config)
+    read_parameters(model, names, checkpoint.open(), mesh, has_head=has_head)
+    checksums = checksums_of(model)
+    model._origin = Origin(base.address, base.revision, checksums, config, generation_config)
+    if adapter is not None:
+        attach(model, adapter)
     return model
 
 
-def _abstract_model(checkpoint: Checkpoint, running: Running) -> LanguageModel:
-    kind = checkpoint.config.get("model_type")
-    if kind not in ARCHITECTURES:
+def _base_of(adapter: Adapter, source: Source) -> Source:
+    source.fetch(*WEIGHT_FILES)
+    # Weights that do not load must raise, since the named base may differ from them.
+    if source.has(*WEIGHT_FILES, "pytorch_model*.bin"):
+        return source
+    name = adapter.config.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
         raise ValueError(
-            f"{checkpoint.name} has the architecture {kind!r}; supported are "
-            f"{', '.join(ARCHITECTURES)}"
+            f"{adapter.config_path} has no base_model_name_or_path, and no weights beside it; load "
+            "the base model, then call load_adapter"
         )
     try:
-        return nnx.eval_shape(
-            lambda: ARCHITECTURES[kind](checkpoint.config, rngs=nnx.Rngs(0), **running)
-        )
-    except KeyError as error:
-        raise ValueError(f"the config of {checkpoint.name} lacks {error}") from None
+        return Source(name, adapter.config.get("revision"))
+    except OSError as error:
+        raise FileNotFoundError(
+            f"cannot open {name}, the base model that {adapter.config_path} names: {error}"
+        ) from error
