@@ -3,6 +3,7 @@
 from jax_ops.nn._generation.blocks import BlockDiffusionOutput
 from jax_ops.nn._generation.generate import generate
 from jax_ops.nn._generation.protocol import GenerativeModel
+from jax_ops.nn._generation.stream import stream
 from jax_ops.nn._layers.attention import AttentionOptions
 from jax_ops.nn._layers.cache import DecoderCache
 from jax_ops.nn._layers.lora import add_lora, merge_lora
@@ -39,4 +40,5 @@ __all__ = [
     "merge_lora",
     "save_adapter",
     "save_pretrained",
+    "stream",
 ]

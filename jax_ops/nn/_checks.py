@@ -13,6 +13,12 @@ def is_concrete(x: Any) -> bool:
     return not isinstance(x, jax.core.Tracer)
 
 
+def is_on_host(*trees: Any) -> bool:
+    """Whether this process can read every array now."""
+    leaves = jax.tree.leaves(trees)
+    return all(is_concrete(x) and getattr(x, "is_fully_addressable", True) for x in leaves)
+
+
 def check_integer(name: str, value: Any, least: int) -> int:
     """Settings mix flags with counts, so a bool among the counts is a mistake."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
@@ -54,7 +60,7 @@ def as_tokens(name: str, tokens: Any, vocabulary: int, *, may_be_empty: bool = F
             f"{name} is {tokens.dtype}{list(tokens.shape)}; expected integer token ids of shape "
             f"[batch, length]{'' if may_be_empty else ', with at least one token'}"
         )
-    if is_concrete(tokens) and tokens.is_fully_addressable:
+    if is_on_host(tokens):
         ids = np.asarray(tokens)
         if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
             raise ValueError(f"{name} holds {outside[0]}; expected ids from 0 to {vocabulary - 1}")

@@ -215,8 +215,8 @@ def test_a_setting_is_never_passed_over():
     model = Fixed()
     with pytest.raises(TypeError, match="unknown generation setting 'beams'; known are"):
         nn.generate(model, LOGITS[None], max_new_tokens=1, beams=2)
-    model.generation_settings = (("bad_words_ids", ((1, 2),)), ("decoder_start_token_id", 4))
-    with pytest.raises(ValueError, match="pass bad_words_ids=None to go without it"):
+    model.generation_settings = (("guidance_scale", 2.0), ("decoder_start_token_id", 4))
+    with pytest.raises(ValueError, match="pass guidance_scale=None to go without it"):
         nn.generate(model, LOGITS[None], max_new_tokens=1)
-    out = nn.generate(model, LOGITS[None], max_new_tokens=1, bad_words_ids=None)
+    out = nn.generate(model, LOGITS[None], max_new_tokens=1, guidance_scale=None)
     assert out.sequences.tolist() == [[4, 0]]

@@ -95,11 +95,12 @@ def test_steps_after_right_padded_prompts_give_the_whole_sequences_logits():
     np.testing.assert_allclose(last_two(tiny()), expected, atol=1e-4)
 
 
-def test_a_traced_row_without_tokens_scores_nan_and_spoils_no_other():
+def test_a_traced_row_without_tokens_gets_none_and_spoils_no_other():
     ids, mask = batch("left")
     mask[3] = 0
     out = jax.jit(functools.partial(nn.generate, max_new_tokens=NEW))(tiny(), ids, mask)
-    assert np.isnan(out.scores).tolist() == [False, False, False, True, False]
+    assert out.scores[3] == 0
+    assert out.sequences[3].tolist() == [*ids[3], *[cases.PAD] * NEW]
     found = np.delete(out.sequences[:, -NEW:], 3, 0)
     np.testing.assert_array_equal(found, np.delete(expected_of()["greedy: tokens"], 3, 0))
 
@@ -216,7 +217,8 @@ def test_a_config_that_cannot_be_honoured_is_named(edited, changes, message):
     [
         ({"decoder_input_ids": [[3]]}, "decoder_input_ids was given, but a decoder-only model's"),
         ({"decoder_start_token_id": 0}, "decoder_start_token_id was given"),
-        ({"attention_mask": [[1, 1], [0, 0]]}, "attention_mask hides all of row 1"),
+        ({"decoder_attention_mask": [[1]]}, "decoder_attention_mask was given"),
+        ({"language": "de"}, "language was given"),
         ({"attention_mask": [[1, 1]]}, "attention_mask has shape (1, 2); expected (2, 2)"),
         ({"inputs": np.zeros((2, 0), int)}, "with at least one token"),
         ({"inputs": [[24]]}, "inputs holds 24; expected ids from 0 to 23"),

@@ -1,9 +1,11 @@
 """What `generate` needs of a model."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, Self
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -38,12 +40,14 @@ class Traits:
 
     Attributes:
       prompt_has_context: Whether a decoder prompt may hold earlier text before the start token.
+      ignores_padding: Whether hidden inputs and spare capacity are known to change no result.
       check_inputs: Returns the inputs as the model takes them, or raises.
     """
 
     generation_settings: Iterable[tuple[str, Any]] = ()
     is_decoder_only: bool = False
     prompt_has_context: bool = False
+    ignores_padding: bool = False
     vocabulary_size: int = np.iinfo(np.int32).max
     max_positions: int | None = None
     check_inputs: Callable[[Any], Any] = lambda inputs: inputs
@@ -58,3 +62,29 @@ class Traits:
                 )
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(**{name: getattr(model, name) for name in names if hasattr(model, name)})
+
+
+def refuse_lost_settings(model: GenerativeModel) -> None:
+    """Raises for a wrapper without settings around a model that has some."""
+
+    def has_settings(node: Any) -> bool:
+        return hasattr(node, "generation_settings")
+
+    if has_settings(model):
+        return
+    for inner in filter(has_settings, jax.tree.leaves(model, is_leaf=has_settings)):
+        raise TypeError(
+            f"model is a {type(model).__name__}, which has no generation_settings, and so would "
+            f"lose the end token of the {type(inner).__name__} in it; give it that model's, or "
+            "pass eos_token_id"
+        )
+
+
+def require_padded_steps(model: GenerativeModel) -> None:
+    try:
+        inspect.signature(model.step).bind_partial(padding=None)
+    except TypeError:
+        raise TypeError(
+            f"decoder_attention_mask was given, but {type(model).__name__}.step takes no keyword "
+            "padding"
+        ) from None

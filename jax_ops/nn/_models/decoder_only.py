@@ -47,6 +47,6 @@ class DecoderOnly(LanguageModel):
         return self.decoder.step(x, cache, visible=visible, positions=self._positions, rngs=rngs)[1]
 
     def _decode(
-        self, x: Array, cache: DecoderCache, rngs: nnx.Rngs | None
+        self, x: Array, cache: DecoderCache, visible: Array | None, rngs: nnx.Rngs | None
     ) -> tuple[Array, DecoderCache]:
-        return self.decoder.step(x, cache, positions=self._positions, rngs=rngs)
+        return self.decoder.step(x, cache, visible=visible, positions=self._positions, rngs=rngs)

@@ -22,6 +22,7 @@ from jax_ops.nn._models.origin import Origin
 class LanguageModel(nnx.Module):
     """Built from the dictionary in a transformers `config.json`."""
 
+    ignores_padding: ClassVar = True
     # What a config that does not mention `tie_word_embeddings` means.
     _is_tied_by_default: ClassVar[bool] = True
     # Set by `load_pretrained`.
@@ -45,14 +46,28 @@ class LanguageModel(nnx.Module):
         self.head: nnx.Param | None = nnx.data(None)
 
     def step(
-        self, tokens: Array, cache: DecoderCache, *, rngs: nnx.Rngs | None = None
+        self,
+        tokens: Array,
+        cache: DecoderCache,
+        *,
+        padding: Array | None = None,
+        rngs: nnx.Rngs | None = None,
     ) -> tuple[Array, DecoderCache]:
-        """The logits after each of the next `tokens`, `[batch, rows]`, and the longer cache."""
+        """The logits after each of the next `tokens`, `[batch, rows]`, and the longer cache.
+
+        `padding`, `[batch]`, counts the tokens that lead each row and are to be neither seen nor
+        counted as positions. Every step on a cache needs the same.
+        """
         tokens = as_tokens("tokens", tokens, self.vocabulary_size)
-        if is_concrete(position := cache.position):
-            check_fits("the sequence", int(position) + tokens.shape[1], self.max_positions)
-        x = self._embed(tokens, position + jnp.arange(tokens.shape[1]), rngs)
-        x, cache = self._decode(x, cache, rngs)
+        positions, visible = cache.position + jnp.arange(tokens.shape[1]), None
+        if padding is not None:
+            if (padding := jnp.asarray(padding)).shape != tokens.shape[:1]:
+                raise ValueError(f"padding has shape {padding.shape}; expected {tokens.shape[:1]}")
+            visible = positions >= padding[:, None]
+            positions = jnp.maximum(positions - padding[:, None], 0)
+        if is_concrete(positions):
+            check_fits("the sequence", int(positions.max(initial=0)) + 1, self.max_positions)
+        x, cache = self._decode(self._embed(tokens, positions, rngs), cache, visible, rngs)
         return self._logits(x), cache
 
     def check_inputs(self, inputs: Any) -> Array:
@@ -73,9 +88,9 @@ class LanguageModel(nnx.Module):
         return look_up(self.embedding, tokens, self.dtype)
 
     def _decode(
-        self, x: Array, cache: DecoderCache, rngs: nnx.Rngs | None
+        self, x: Array, cache: DecoderCache, visible: Array | None, rngs: nnx.Rngs | None
     ) -> tuple[Array, DecoderCache]:
-        return self.decoder.step(x, cache, rngs=rngs)
+        return self.decoder.step(x, cache, visible=visible, rngs=rngs)
 
     def _logits(self, x: Array) -> Array:
         table = self.embedding if self.head is None else self.head

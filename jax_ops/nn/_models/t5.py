@@ -124,11 +124,11 @@ class T5(EncoderDecoder):
         return dropout(x, self.decoder.config.dropout, rngs)
 
     def _decode(
-        self, x: Array, cache: DecoderCache, rngs: nnx.Rngs | None
+        self, x: Array, cache: DecoderCache, visible: Array | None, rngs: nnx.Rngs | None
     ) -> tuple[Array, DecoderCache]:
         rows = cache.position + jnp.arange(x.shape[1])
         bias = self.decoder_bias(rows, slot_positions(cache.past[0]))
         x, cache = self.decoder.step(
-            x, cache, positions=DecoderPositions(self_bias=bias), rngs=rngs
+            x, cache, visible=visible, positions=DecoderPositions(self_bias=bias), rngs=rngs
         )
         return dropout(x, self.decoder.config.dropout, rngs) * self.output_scale, cache
