@@ -48,12 +48,15 @@ def check_sequence(name: str, x: Array, width: int) -> None:
 
 def as_array(x: Any) -> Array:
     """An array that stays concrete inside `jit` if `x` was, so that its values can be checked."""
+    if isinstance(x, Array):
+        return x
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(x)
+        # `jnp.asarray` would compile a program for each shape.
+        return jax.device_put(np.asarray(x)) if is_on_host(x) else jnp.asarray(x)
 
 
 def as_tokens(name: str, tokens: Any, vocabulary: int, *, may_be_empty: bool = False) -> Array:
-    tokens = as_array(tokens)
+    given, tokens = tokens, as_array(tokens)
     is_matrix = tokens.ndim == 2 and (may_be_empty or tokens.shape[1] != 0)
     if not is_matrix or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(
@@ -61,7 +64,8 @@ def as_tokens(name: str, tokens: Any, vocabulary: int, *, may_be_empty: bool = F
             f"[batch, length]{'' if may_be_empty else ', with at least one token'}"
         )
     if is_on_host(tokens):
-        ids = np.asarray(tokens)
+        # As given, since a wide integer wraps around on its way to the device.
+        ids = np.asarray(given)
         if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
             raise ValueError(f"{name} holds {outside[0]}; expected ids from 0 to {vocabulary - 1}")
     return tokens

@@ -177,6 +177,7 @@ def test_top_k_is_exact(rng, n, k):
         ({"inputs": np.ones((1, 17), int)}, "inputs is 17 tokens long; the model has 16"),
         ({"inputs": [[3, 24]]}, "inputs holds 24; expected ids from 0 to 23"),
         ({"inputs": [[3, -100]]}, "inputs holds -100"),
+        ({"inputs": [[2**32 + 3]]}, "inputs holds 4294967299"),
         ({"inputs": [3, 4]}, "inputs is int32[2]; expected integer token ids of shape"),
         ({"inputs": [[3.0]]}, "inputs is float32[1, 1]"),
         ({"attention_mask": [[1]]}, "attention_mask has shape (1, 1); expected (1, 2)"),

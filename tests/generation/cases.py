@@ -11,6 +11,7 @@ from tests.encoder_decoder import cases as encoder_decoder
 from tests.nn import llama_cases
 
 EXPECTED = Path(__file__).parent / "fixtures" / "transformers.npz"
+KEYS = EXPECTED.with_name("generation_keys.json")
 NEW = 8
 
 SPEECH = {
@@ -51,9 +52,12 @@ class Case:
             return llama_cases.padded(llama_cases.TINY_PROMPTS, "left")
         return encoder_decoder.tiny_inputs(self.model)
 
+    @property
+    def folder(self):
+        return (llama_cases if self.model == "llama3" else encoder_decoder).FIXTURES / self.model
+
     def checkpoint(self, parent):
-        home = llama_cases if self.model == "llama3" else encoder_decoder
-        folder = shutil.copytree(home.FIXTURES / self.model, Path(parent) / self.model)
+        folder = shutil.copytree(self.folder, Path(parent) / self.model)
         file = folder / "generation_config.json"
         file.write_text(json.dumps(json.loads(file.read_text()) | self.saved))
         return folder

@@ -4,6 +4,7 @@ python -m tests.generation.make_fixtures
 """
 
 import dataclasses
+import json
 import tempfile
 
 import numpy as np
@@ -113,3 +114,5 @@ def make():
 if __name__ == "__main__":
     with torch.no_grad():
         np.savez_compressed(cases.EXPECTED, **make())
+    keys = [key for key in vars(hf.GenerationConfig()) if not key.startswith("_")]
+    cases.KEYS.write_text(json.dumps(sorted(keys), indent=0) + "\n")

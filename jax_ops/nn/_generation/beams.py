@@ -113,7 +113,8 @@ def _best_continuations(
         write(before.tokens, state.length, best % vocabulary),
         write(before.gains, state.length, take(gains.reshape(totals.shape), best)),
     )
-    return ranks if key is None else take(totals, best), parents, extended
+    totals = ranks if key is None else jnp.where(ranks == -jnp.inf, ranks, take(totals, best))
+    return totals, parents, extended
 
 
 def _admit(state: _Beams, endings: Array, ended: _Paths) -> tuple[Array, _Paths]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, Self
 
@@ -64,19 +65,20 @@ class Traits:
         return cls(**{name: getattr(model, name) for name in names if hasattr(model, name)})
 
 
-def refuse_lost_settings(model: GenerativeModel) -> None:
-    """Raises for a wrapper without settings around a model that has some."""
+def warn_of_lost_settings(model: GenerativeModel) -> None:
+    """For a wrapper without settings around a model that has some. It may have no use for them."""
 
     def has_settings(node: Any) -> bool:
         return hasattr(node, "generation_settings")
 
     if has_settings(model):
         return
-    for inner in filter(has_settings, jax.tree.leaves(model, is_leaf=has_settings)):
-        raise TypeError(
-            f"model is a {type(model).__name__}, which has no generation_settings, and so would "
-            f"lose the end token of the {type(inner).__name__} in it; give it that model's, or "
-            "pass eos_token_id"
+    if inner := [x for x in jax.tree.leaves(model, is_leaf=has_settings) if has_settings(x)]:
+        warnings.warn(
+            f"model is a {type(model).__name__}, which has no generation_settings, and so loses "
+            f"the end token of the {type(inner[0]).__name__} in it; give it that model's, or pass "
+            "eos_token_id",
+            stacklevel=4,
         )
 
 

@@ -12,8 +12,8 @@ from jax_ops.nn._generation import prompts
 from jax_ops.nn._generation.protocol import (
     GenerativeModel,
     Traits,
-    refuse_lost_settings,
     require_padded_steps,
+    warn_of_lost_settings,
 )
 from jax_ops.nn._generation.rules import Rules
 from jax_ops.nn._generation.settings import resolve
@@ -60,7 +60,7 @@ def make_request(
         raise ValueError(f"output_scores is {output_scores!r}; expected True or False")
     traits = Traits.of(model)
     if "eos_token_id" not in given:
-        refuse_lost_settings(model)
+        warn_of_lost_settings(model)
     settings, speech = resolve(traits.generation_settings, given)
     if settings.do_sample and key is None:
         raise ValueError("sampling needs a random key, such as key=jax.random.key(0)")

@@ -177,7 +177,7 @@ def _as_pytrees(processors: Any) -> tuple[LogitsProcessor, ...]:
     """A plain function is compiled in. The arrays of one that is a pytree stay run-time values."""
     if processors is None:
         return ()
-    if not isinstance(processors, list | tuple):
+    if callable(processors) or not isinstance(processors, list | tuple):
         processors = [processors]
     for processor in processors:
         if not callable(processor):

@@ -59,11 +59,17 @@ def stream(
     leaves, structure = jax.tree.flatten(
         (decoder._replace(model=model), request.rules, request.key)
     )
+    leaves = jax.device_put(leaves)
 
     def steps(rows: Rows, has_more: Any) -> Iterator[tuple[np.ndarray, np.ndarray] | np.ndarray]:
         while has_more:
             rows, news = _advance(structure, leaves, rows)
             tokens, gains, has_more = jax.device_get(news)
+            if not output_scores and (broken := np.flatnonzero(np.isnan(gains))).size:
+                raise FloatingPointError(
+                    f"row {broken[0]} met NaN, or the settings left it no token; pass "
+                    "output_scores=True to go on, and see that in its scores"
+                )
             yield (tokens, gains) if output_scores else tokens
 
     return steps(rows, has_more)
