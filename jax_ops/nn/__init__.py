@@ -17,6 +17,7 @@ from jax_ops.nn._models.block_diffusion.config import BlockDiffusionConfig
 from jax_ops.nn._models.block_diffusion.model import BlockDiffusionModel, BlockDiffusionState
 from jax_ops.nn._models.pretrained import load_pretrained
 from jax_ops.nn._models.saving import save_pretrained
+from jax_ops.nn._transcription.transcribe import transcribe
 
 __all__ = [
     "AttentionOptions",
@@ -41,4 +42,5 @@ __all__ = [
     "save_adapter",
     "save_pretrained",
     "stream",
+    "transcribe",
 ]

@@ -60,3 +60,12 @@ def test_the_table_has_both_sides(monkeypatch, tmp_path, capsys):
     assert row["copied"]["cache_copies"] >= 2
     ratio = row["copied"]["ms"] / row["ours"]["ms"]
     assert f" {ratio:.1f} |" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_a_longer_recording_takes_more_windows(tmp_path):
+    pytest.importorskip("soundfile")
+    main(["transcribe", "--minutes", "1", "2", "--json", str(tmp_path / "report.json")])
+    short, long = json.loads((tmp_path / "report.json").read_text())["transcribe"]["rows"]
+    assert 2 <= short["windows"] < long["windows"]

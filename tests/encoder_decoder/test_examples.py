@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from scipy.signal import resample_poly
 
 from tests.encoder_decoder.cases import FIXTURES
+from tests.transcription.cases import RATE, speech
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -41,6 +42,27 @@ def test_transcribe_a_stereo_recording_at_another_rate(run, tmp_path):
     assert run("transcribe.py", tmp_path / "a b.wav").splitlines() == ["Good morning."]
 
 
+@pytest.mark.download
+def test_subtitles_skip_noise_and_silence_and_keep_words_at_a_windows_edge(run, tmp_path):
+    soundfile = pytest.importorskip("soundfile")
+    words = soundfile.read(FIXTURES / "weather.flac")[0]
+    sound = 1e-3 * np.random.default_rng(0).standard_normal(130 * RATE)
+    sound[100 * RATE :] = 0
+    sound[30 * RATE : 73 * RATE] += speech(43)
+    assert 28 + len(words) / RATE > 30
+    soundfile.write(tmp_path / "a.wav", sound, RATE)
+    said = run("transcribe.py", tmp_path / "a.wav", "--beams", 1, "--srt", tmp_path / "a.srt")
+    assert said.count("cold today, so we will stay at home") == 2
+    cues = re.findall(
+        r"(\d+)\n00:(\d\d):(\d\d),\d{3} --> 00:(\d\d):(\d\d),\d{3}\n(.+)\n\n",
+        (tmp_path / "a.srt").read_text(),
+    )
+    assert [(int(cue[0]), cue[-1]) for cue in cues] == list(enumerate(said.splitlines(), 1))
+    times = [60 * int(cue[i]) + int(cue[i + 1]) for cue in cues for i in (1, 3)]
+    assert times == sorted(times)
+    assert all(30 <= start < 73 for start in times[::2])
+
+
 @pytest.mark.slow
 @pytest.mark.download
 def test_finetune_lora_lowers_the_loss_and_reloads_in_a_new_process(run, tmp_path):
@@ -66,6 +88,8 @@ def test_finetune_lora_lowers_the_loss_and_reloads_in_a_new_process(run, tmp_pat
         (["translate.py", "text", "--model", "./absent"], "there is no folder ./absent"),
         (["transcribe.py", "absent.wav"], "No such file or directory: 'absent.wav'"),
         (["transcribe.py", __file__], "Format not recognised"),
+        (["transcribe.py", __file__, "--srt", __file__], "--srt is the recording itself"),
+        (["transcribe.py", __file__, "--srt", "absent/a.srt"], "directory: 'absent/a.srt'"),
     ],
 )
 def test_a_bad_argument_ends_in_a_message(run, capsys, argv, message):

@@ -13,6 +13,7 @@ MAY_IMPORT = {
     "_checkpoints": {"_checks", "_layers"},
     "_generation": {"_checks", "_layers"},
     "_models": {"_checks", "_layers", "_checkpoints", "_generation"},
+    "_transcription": {"_checks", "_layers", "_generation", "_models"},
 }
 
 

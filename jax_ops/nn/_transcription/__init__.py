@@ -1,0 +1,1 @@
+"""Whisper on recordings of any length."""
