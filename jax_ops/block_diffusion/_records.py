@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ops._pytrees import exportable_pytree
 from jax_ops.block_diffusion._arguments import static_ids, static_int32
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class DeltaState:
     """What a Gated DeltaNet layer remembers of the committed rows. It starts as zeros.
@@ -24,7 +24,7 @@ class DeltaState:
     memory: Array
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class DeltaParams:
     """The parameters that both passes use.
@@ -42,7 +42,7 @@ class DeltaParams:
     norm: Array
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class PreviewParams:
     """The parameters that only `preview` uses.
@@ -60,7 +60,7 @@ class PreviewParams:
     history_slope: Array
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class Ramp:
     """A bonus for some ids that grows with the response, such as one that favours stopping.

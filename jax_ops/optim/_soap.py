@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jax_ops._arguments import require_type, static_integer
 from jax_ops._primitive import Implementation, require_implementation
+from jax_ops._pytrees import exportable_pytree
 from jax_ops.optim._refresh import eigenpairs
 
 # A matrix for each axis of a weight that has a factor, by the axis's number as a string. Checkpoint
@@ -19,7 +20,7 @@ from jax_ops.optim._refresh import eigenpairs
 type ByAxis = dict[str, Array]
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class SoapState:
     """`mu` and `nu` have the structure of the parameters, and the lists follow their leaves.

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from jax_ops._arguments import static_integer
+from jax_ops._pytrees import exportable_pytree
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class Banks:
     """The rank x value matrices of a pyramid, or a decay for each of its banks.
@@ -26,7 +26,7 @@ class Banks:
     hub: Any
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class PatchInputs:
     """What each patch writes, and its queries. A query left None is `query`.
@@ -46,7 +46,7 @@ class PatchInputs:
     hub_weights: Array | None = None
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class CoarseInputs:
     """What each coarse cell writes, and its queries. A query left None is `query`.
@@ -64,7 +64,7 @@ class CoarseInputs:
     hub_weights: Array | None = None
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class Contexts:
     """What each read found, as `[..., V]` on its reader's grid.

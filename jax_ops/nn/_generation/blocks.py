@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ops._primitive import Implementation
+from jax_ops._pytrees import exportable_pytree
 from jax_ops.block_diffusion import Ramp, pick
 
 
@@ -24,7 +25,7 @@ class BlockModel[State](Protocol):
     ) -> tuple[State, Array]: ...
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class BlockDiffusionOutput:
     """The responses of `BlockDiffusionModel.generate`.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ops._pytrees import exportable_pytree
 from jax_ops.nn._generation.beams import beam_search
 from jax_ops.nn._generation.placement import with_automatic_axes
 from jax_ops.nn._generation.protocol import GenerativeModel
@@ -18,7 +19,7 @@ from jax_ops.nn._generation.sizes import narrowed
 from jax_ops.nn._generation.start import repeat_rows, start
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class Generated:
     """The result of `generate`. Each input has `num_return_sequences` rows, one after another.

@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Callable
 from typing import ClassVar
 
-import jax
 from flax import nnx
 from jax import Array
 
 from jax_ops._kv_cache import KVCache, cached_attention
 from jax_ops._primitive import Implementation
+from jax_ops._pytrees import exportable_pytree
 from jax_ops.nn._checks import check_integer
 from jax_ops.nn._layers.norm import Norm
 from jax_ops.nn._layers.projection import Projection
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionOptions:
     """One call's options for self-attention or for cross-attention, as in `cached_attention`.

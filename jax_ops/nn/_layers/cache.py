@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jax_ops._kv_cache import KVCache
+from jax_ops._pytrees import exportable_pytree
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class DecoderCache:
     """For each layer, the decoder's own `past` and the projected `memory` of the encoder.

@@ -12,13 +12,14 @@ from jax.typing import DTypeLike
 
 from jax_ops import pyramid
 from jax_ops._primitive import Implementation
+from jax_ops._pytrees import exportable_pytree
 from jax_ops.nn._checks import check_integer
 
 _ALL_ROUTES = pyramid.Routes()
 _ADJACENT = pyramid.Neighborhood()
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class PyramidState:
     """The dense streams `[..., rows, columns, features]` of both levels, and the banks."""

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops._kv_cache import KVCache
+from jax_ops._pytrees import exportable_pytree
 from jax_ops.block_diffusion import DeltaState, Ramp
 from jax_ops.nn._checks import check_indices, check_integer
 from jax_ops.nn._generation import blocks
@@ -19,7 +20,7 @@ from jax_ops.nn._models.block_diffusion.config import BlockDiffusionConfig
 from jax_ops.nn._models.block_diffusion.layers import Layer, Pass, linear, rms_norm
 
 
-@jax.tree_util.register_dataclass
+@exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class BlockDiffusionState:
     """What a model remembers of the committed tokens.
