@@ -12,8 +12,8 @@ def exportable_pytree[T](cls: type[T]) -> type[T]:
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     names = [field.name for field in sorted(fields, key=lambda f: f.metadata.get("static", False))]
 
-    def build(static: tuple[Any, ...], children: Any) -> T:
-        return cls(**dict(zip(names, (*children, *static), strict=True)))
+    def build(aux_data: Any, children: Any) -> T:
+        return cls(**dict(zip(names, (*children, *aux_data), strict=True)))
 
     jax.tree_util.register_dataclass(cls)
     return jax.export.register_pytree_node_serialization(

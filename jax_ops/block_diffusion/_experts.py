@@ -1,5 +1,7 @@
 """The choice of a block's experts, and their grouped products."""
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -101,6 +103,34 @@ def moe(
         x.astype(weights[0].dtype), logits, *weights, top_k=top_k, implementation=implementation
     )
     return y.astype(x.dtype)
+
+
+def moe_in_parts(
+    x: Array,
+    logits: Array,
+    *weights: Array,
+    top_k: int,
+    parts: int,
+    implementation: Implementation,
+) -> Array:
+    """`moe` on one batch axis, for experts that lie in `parts` equal runs on as many devices.
+
+    The runs become a batch axis, which an operator leaves split. Each device mixes those of a row's
+    experts that it has, and the mixes are weighted by their shares of the row's softmax.
+    """
+    if parts == 1:
+        gate, up, down = weights
+        return moe(x, logits, gate, up, down, top_k, implementation=implementation)
+
+    def by_part(array: Array) -> Array:
+        return jnp.moveaxis(array.reshape(*array.shape[:2], parts, own), 2, 0)
+
+    own = logits.shape[2] // parts
+    _, kept = jax.vmap(lambda rows: _reference.routing(rows, top_k))(logits)
+    gate, up, down = (w.reshape(parts, 1, own, *w.shape[1:]) for w in weights)
+    mixes = moe(x, by_part(kept), gate, up, down, min(top_k, own), implementation=implementation)
+    shares = by_part(jax.nn.softmax(kept)).sum(3, keepdims=True)
+    return jnp.sum(shares * mixes.astype(shares.dtype), 0).astype(x.dtype)
 
 
 def _checked_top_k(op: str, top_k: int, experts: int) -> int:

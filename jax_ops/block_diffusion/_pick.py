@@ -1,7 +1,10 @@
 """The choice of each row's token."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
@@ -60,6 +63,39 @@ def pick(
     Returns:
         The first maximum of each row, `[B, T]` int32, and its softmax probability in float32.
     """
+    operands, rules = _checked(
+        logits, counts, length, frequency, presence, repetition, forbid, ramps
+    )
+    ids, confidence = _pick(*operands, rules=rules, implementation=implementation)
+    return ids, confidence
+
+
+def pick_perturbed(
+    perturb: Callable[[Array], Array], logits: Array, counts: Array, length: Array, **settings: Any
+) -> tuple[Array, Array]:
+    """`pick` on one batch axis, by the maximum of `perturb(scores)` for `[rows, vocab]` scores.
+
+    The confidence is still the probability under the scores themselves.
+    """
+    (*_, strengths), rules = _checked(logits, counts, length, **settings)
+    strengths = jnp.broadcast_to(strengths, (len(logits), strengths.shape[-1]))
+    adjust = jax.vmap(functools.partial(_reference.adjusted, rules=rules))
+    scores = adjust(logits, counts, length, strengths)
+    by_row = jax.lax.collapse(scores, 0, 2)
+    ids, confidence = _reference.choose(by_row, perturb(by_row), rules)
+    return ids.reshape(scores.shape[:2]), confidence.reshape(scores.shape[:2])
+
+
+def _checked(
+    logits: ArrayLike,
+    counts: ArrayLike,
+    length: ArrayLike,
+    frequency: float,
+    presence: float,
+    repetition: float,
+    forbid: Sequence[int],
+    ramps: Sequence[Ramp],
+) -> tuple[tuple[Array, ...], Rules]:
     arrays = Arrays("pick")
     logits = arrays.floats("logits", logits, "T", "padded vocab")
     counts = arrays.integers("counts", counts, "vocab")
@@ -90,10 +126,7 @@ def pick(
         tuple((tuple(ramp.ids), ramp.start, max(ramp.window, 1)) for ramp in ramps),
     )
     stacked = jnp.stack(jnp.broadcast_arrays(*strengths), -1) if ramps else jnp.zeros(0, dtype)
-    ids, confidence = _pick(
-        logits, counts, length, stacked, rules=rules, implementation=implementation
-    )
-    return ids, confidence
+    return (logits, counts, length, stacked), rules
 
 
 def _check_ids(name: str, ids: Sequence[int], vocab: int) -> None:

@@ -106,12 +106,18 @@ def expert_coreset(logits: Array, length: Array, *, top_k: int, top_p: float) ->
     return [jnp.where((is_needed | ~jnp.any(is_ahead, 1))[None], logits, _DROPPED)]
 
 
+def routing(logits: Array, top_k: int) -> tuple[Array, Array]:
+    """Whether each row takes each expert, and the logits of only those."""
+    logits = logits.astype(accumulator(logits))
+    used = _is_chosen(logits, top_k) & ~(logits <= _SKIPPED)
+    return used, jnp.where(used, logits, _DROPPED)
+
+
 def moe(x: Array, logits: Array, gate: Array, up: Array, down: Array, *, top_k: int) -> list[Array]:
     """Runs every expert on every row, and keeps the chosen ones."""
     dtype = accumulator(x)
-    logits = logits.astype(accumulator(logits))
-    used = _is_chosen(logits, top_k) & ~(logits <= _SKIPPED)
-    weights = softmax(jnp.where(used, logits, _DROPPED)).astype(dtype)
+    used, kept = routing(logits, top_k)
+    weights = softmax(kept).astype(dtype)
 
     def product(subscripts: str, rows: Array, matrices: Array) -> Array:
         result = einsum(subscripts, rows.astype(dtype), matrices.astype(dtype))
@@ -122,9 +128,10 @@ def moe(x: Array, logits: Array, gate: Array, up: Array, down: Array, *, top_k: 
     return [jnp.sum(weights[..., None] * outputs, 1).astype(x.dtype)]
 
 
-def pick(
+def adjusted(
     logits: Array, counts: Array, length: Array, strengths: Array, *, rules: Rules
-) -> list[Array]:
+) -> Array:
+    """The logits after the penalties and ramps, with -inf for what is forbidden."""
     dtype, vocab = strengths.dtype, counts.size
     scores = logits[:, :vocab].astype(dtype)
     used = scores - (counts.astype(dtype) * rules.frequency + rules.presence)[None]
@@ -134,9 +141,17 @@ def pick(
     for index, (ids, start, window) in enumerate(rules.ramps):
         bonus = strengths[index] * jnp.clip((place - start) / window, 0, 1)
         scores += jnp.where(id_mask(ids, vocab)[None], bonus[:, None], 0)
-    scores = jnp.where(id_mask(rules.forbid, vocab)[None], -jnp.inf, scores)
+    return jnp.where(id_mask(rules.forbid, vocab)[None], -jnp.inf, scores)
 
-    ranked = jnp.where(jnp.isnan(scores), -jnp.inf, lax.stop_gradient(scores))
+
+def pick(*operands: Array, rules: Rules) -> list[Array]:
+    scores = adjusted(*operands, rules=rules)
+    return choose(scores, scores, rules)
+
+
+def choose(scores: Array, ranks: Array, rules: Rules) -> list[Array]:
+    """Each row's first id of highest rank, and its probability by the scores."""
+    ranked = jnp.where(jnp.isnan(ranks), -jnp.inf, lax.stop_gradient(ranks))
     best = jnp.maximum(lax.argmax(ranked, 1, jnp.int32), rules.first_allowed)
     is_best = lax.broadcasted_iota(jnp.int32, scores.shape, 1) == best[:, None]
     return [best, jnp.sum(jnp.where(is_best, softmax(scores), 0), 1)]

@@ -17,7 +17,7 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-WEIGHT_FILES = (WEIGHTS, INDEX, "model-*-of-*.safetensors")
+WEIGHT_FILES = (WEIGHTS, INDEX, "model-*-of-*.safetensors", "bd_gdn_*.safetensors")
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
@@ -118,8 +118,11 @@ class Checkpoint:
 
     def open(self) -> Tensors:
         source = self.source
-        source.fetch(*WEIGHT_FILES)
-        return Tensors(source.name, [source.folder / file for file in self._weight_files()])
+        source.fetch(WEIGHTS, INDEX)
+        # An index may name any files, and not only numbered shards.
+        files = self._weight_files()
+        source.fetch(*files)
+        return Tensors(source.name, [source.folder / file for file in files])
 
     def _weight_files(self) -> list[str]:
         source = self.source

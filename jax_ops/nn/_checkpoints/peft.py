@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_ops.nn._checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, Tensors
+from jax_ops.nn._checkpoints.names import TRANSPOSED
 from jax_ops.nn._checkpoints.writing import Weight, write_json, write_tensors
 from jax_ops.nn._checks import check_integer
 from jax_ops.nn._layers.projection import Projection, lora_scale
 
 _PREFIX = "base_model.model."
+_OURS = "jax_ops_"
 # The keys that say which modules are adapted, and how strongly.
 _LAYOUT = {
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora"),
@@ -87,7 +89,9 @@ class Adapter:
             if key in _SUPPORTED_VALUES:
                 is_supported = value in _SUPPORTED_VALUES[key]
             else:
-                is_supported = not value or key in _LAYOUT | _WITHOUT_EFFECT
+                is_supported = (
+                    not value or key in _LAYOUT | _WITHOUT_EFFECT or key.startswith(_OURS)
+                )
             if not is_supported:
                 raise ValueError(
                     f"{self.config_path} sets {key}={value!r}, which is not implemented. PEFT's "
@@ -137,7 +141,7 @@ def write_adapter(
         if projection.lora_a is not None and projection.lora_b is not None:
             halves = (projection.lora_a, projection.lora_b)
             for name, half in zip(_tensor_names(module), halves, strict=True):
-                weights[name] = Weight(half.get_value(), is_transposed=True)
+                weights[name] = Weight((half.get_value(),), TRANSPOSED)
             ranks[module] = projection.lora_a.shape[1]
     # PEFT has one flag for all modules, but some alpha gives any scale under either rule.
     is_stabilized = all(projections[module].is_rank_stabilized for module in ranks)

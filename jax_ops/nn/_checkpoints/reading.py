@@ -1,5 +1,7 @@
 """Fills a model's parameters from a checkpoint, a tensor at a time."""
 
+from typing import Any
+
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
@@ -9,19 +11,23 @@ from jax_ops.nn._checkpoints.names import Names, Stored, stored_as
 from jax_ops.nn._checkpoints.placing import place
 
 
-def read_parameters(
-    model: nnx.Module, names: Names, tensors: Tensors, mesh: Mesh | None, *, has_head: bool
-) -> None:
-    """Gives values to the parameters of `model`, which has only shapes so far.
-
-    The token tables that the file holds once or holds equal stay tied, whatever the config says.
-    With `has_head`, the file must hold an output head.
-    """
+def read_parameters(model: nnx.Module, names: Names, tensors: Tensors, mesh: Mesh | None) -> None:
+    """Gives values to the parameters of `model`, which has only shapes so far."""
     params = {path: x for path, x in nnx.iter_graph(model) if isinstance(x, nnx.Param)}
     for path, param in params.items():
-        value = _read(tensors, stored_as(names, path), param.shape)
-        param.set_value(place(value.astype(param.dtype, order="C"), path, mesh))
-    shared, like = stored_as(names, ("embedding",)), params["embedding",]
+        value = _read(tensors, stored_as(names, path), param.shape).astype(param.dtype, order="C")
+        param.set_value(place(value, path, mesh))
+        del value
+
+
+def read_untied_tables(
+    model: Any, names: Names, tensors: Tensors, mesh: Mesh | None, *, has_head: bool
+) -> None:
+    """Token tables that the file holds once or holds equal stay tied, whatever the config says.
+
+    With `has_head`, the file must hold an output head.
+    """
+    shared, like = stored_as(names, ("embedding",)), model.embedding
     for table, is_required in (("encoder_embedding", False), ("head", has_head)):
         if table not in names:
             continue

@@ -12,14 +12,44 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jax_ops.nn._checkpoints.files import INDEX, WEIGHTS
+from jax_ops.nn._checkpoints.names import FUSED_AXIS, Layout, Names, stored_as
 
 # The host holds one shard at a time.
 SHARD_BYTES = 2 * 10**9
 
 
 class Weight(NamedTuple):
-    value: Array
-    is_transposed: bool
+    """One tensor of a file, which two parameters may share."""
+
+    values: tuple[Array, ...]
+    layout: Layout
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.values)
+
+
+class Contents(NamedTuple):
+    """All that a checkpoint holds."""
+
+    config: Mapping[str, Any]
+    generation_config: Mapping[str, Any] | None
+    weights: Mapping[str, Weight]
+
+
+def with_dtype(config: Mapping[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    keys = ("dtype", "torch_dtype") if "torch_dtype" in config else ("dtype",)
+    return {**config, **dict.fromkeys(keys, dtype.name)}
+
+
+def weights_of(names: Names, values: Mapping[tuple[Any, ...], Array]) -> dict[str, Weight]:
+    """The parameters at these paths, under the names that a checkpoint gives them."""
+    entries = [(stored_as(names, path), value) for path, value in values.items()]
+    weights: dict[str, Weight] = {}
+    for stored, value in sorted(entries, key=lambda entry: entry[0].half or 0):
+        earlier = weights[stored.name].values if stored.half else ()
+        weights[stored.name] = Weight((*earlier, value), stored.layout)
+    return weights
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -43,11 +73,11 @@ def write_shards(folder: Path, weights: Mapping[str, Weight]) -> None:
     shards: list[dict[str, Weight]] = []
     room = 0
     for name, weight in weights.items():
-        if weight.value.nbytes > room:
+        if weight.nbytes > room:
             shards.append({})
             room = SHARD_BYTES
         shards[-1][name] = weight
-        room -= weight.value.nbytes
+        room -= weight.nbytes
     if len(shards) == 1:
         write_tensors(folder / WEIGHTS, weights)
         return
@@ -56,17 +86,20 @@ def write_shards(folder: Path, weights: Mapping[str, Weight]) -> None:
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_tensors(folder / file, shard)
         files |= dict.fromkeys(shard, file)
-    size = sum(weight.value.nbytes for weight in weights.values())
+    size = sum(weight.nbytes for weight in weights.values())
     write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
 
 
 def _on_host(name: str, weight: Weight) -> np.ndarray:
-    value = weight.value
+    first, *others = (weight.layout.to_file(_fetched(name, value)) for value in weight.values)
+    # safetensors takes the bytes as they lie, whatever the strides.
+    return np.ascontiguousarray(np.concatenate([first, *others], FUSED_AXIS) if others else first)
+
+
+def _fetched(name: str, value: Array) -> np.ndarray:
     if isinstance(value, Array):
         if not (value.is_fully_addressable or value.is_fully_replicated):
             raise ValueError(f"{name} is split over several processes; gather it before saving")
         # An array keeps its host copy for life, so fetch a short-lived one.
         value = jnp.copy(value) if value.is_fully_addressable else value.addressable_data(0)
-    tensor = np.asarray(value)
-    # safetensors takes the bytes as they lie, whatever the strides.
-    return np.ascontiguousarray(tensor.T if weight.is_transposed else tensor)
+    return np.asarray(value)

@@ -8,7 +8,8 @@ from jax import Array
 
 from jax_ops.nn._generation.ranking import take, top_k
 from jax_ops.nn._generation.rules import Rules
-from jax_ops.nn._generation.search import Found, goes_on, with_noise, write
+from jax_ops.nn._generation.sampling import with_noise
+from jax_ops.nn._generation.search import Found, goes_on, write
 from jax_ops.nn._generation.start import Past, Start
 
 # transformers' score for a beam that the settings left no token to go on or to end with.

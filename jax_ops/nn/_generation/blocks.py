@@ -1,16 +1,20 @@
 """Block diffusion's loop: fill a block by previews, emit it, commit it."""
 
 import dataclasses
-import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jax_ops._primitive import Implementation
 from jax_ops._pytrees import exportable_pytree
-from jax_ops.block_diffusion import Ramp, pick
+from jax_ops.block_diffusion._pick import pick, pick_perturbed
+from jax_ops.nn._checks import is_on_host
+from jax_ops.nn._generation.block_options import Options
+from jax_ops.nn._generation.placement import with_automatic_axes
+from jax_ops.nn._generation.sampling import keep_likeliest, with_noise
 
 
 class BlockModel[State](Protocol):
@@ -28,7 +32,7 @@ class BlockModel[State](Protocol):
 @exportable_pytree
 @dataclasses.dataclass(frozen=True)
 class BlockDiffusionOutput:
-    """The responses of `BlockDiffusionModel.generate`.
+    """The responses of `BlockDiffusionModel.generate`, or one block of them from `stream`.
 
     Attributes:
         tokens: `[B, max_new_tokens]`, with the mask id past `lengths`.
@@ -39,22 +43,6 @@ class BlockDiffusionOutput:
     tokens: Array
     lengths: Array
     passes: Array
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    vocab_size: int
-    mask_id: int
-    max_new_tokens: int
-    block_size: int
-    threshold: float
-    top_p: float
-    stop_ids: tuple[int, ...]
-    frequency: float
-    presence: float
-    repetition: float
-    forbid: tuple[int, ...]
-    implementation: Implementation
 
 
 class _Progress(NamedTuple):
@@ -72,17 +60,58 @@ class _Block(NamedTuple):
     last_pass: Array
 
 
-@functools.partial(jax.jit, static_argnames="options")
+@jax.jit
 def decode(
-    model: BlockModel[Any],
-    ids: Array,
-    lengths: Array,
-    ramps: tuple[Ramp, ...],
-    options: Options,
+    model: BlockModel[Any], ids: Array, lengths: Array, options: Options
 ) -> BlockDiffusionOutput:
+    def run(model: BlockModel[Any], ids: Array, lengths: Array, options: Options) -> Any:
+        return lax.while_loop(
+            lambda progress: jnp.any(progress.running),
+            lambda progress: _advance(model, progress, options),
+            _begin(model, ids, lengths, options),
+        ).output
+
+    output = with_automatic_axes(run, ids, model, ids, lengths, options)
+    limit = options.max_new_tokens
+    return BlockDiffusionOutput(output.tokens[:, :limit], output.lengths, output.passes[:, :limit])
+
+
+def decode_by_block(
+    model: BlockModel[Any], ids: Array, lengths: Array, options: Options
+) -> Iterator[BlockDiffusionOutput]:
+    """The results of `decode`, cut into blocks, each of which is decoded when it is asked for."""
+    progress = _compiled_begin(model, ids, lengths, options)
+    if not is_on_host(progress.running):
+        raise TypeError("stream cannot run under jit or across processes; use generate")
+
+    def blocks(progress: _Progress) -> Iterator[BlockDiffusionOutput]:
+        for start in range(0, options.max_new_tokens, options.block_size):
+            if not np.any(jax.device_get(progress.running)):
+                return
+            progress = _compiled_advance(model, progress, options)
+            # Copies, since the next step reuses these buffers.
+            so_far = jax.tree.map(np.array, progress.output)
+            own = slice(start, min(start + options.block_size, options.max_new_tokens))
+            lengths = np.maximum(so_far.lengths - start, 0)
+            yield BlockDiffusionOutput(so_far.tokens[:, own], lengths, so_far.passes[:, own])
+
+    return blocks(progress)
+
+
+@jax.jit
+def _compiled_begin(model: BlockModel[Any], ids: Array, *rest: Any) -> _Progress:
+    return with_automatic_axes(_begin, ids, model, ids, *rest)
+
+
+@jax.jit(donate_argnames="progress")
+def _compiled_advance(model: BlockModel[Any], progress: _Progress, options: Options) -> _Progress:
+    return with_automatic_axes(_advance, progress.running, model, progress, options)
+
+
+def _begin(model: BlockModel[Any], ids: Array, lengths: Array, options: Options) -> _Progress:
     (batch, prompt_rows), limit = ids.shape, options.max_new_tokens
     room = limit + -limit % options.block_size
-    start = _Progress(
+    return _Progress(
         state=model.commit(model.empty_state(batch, prompt_rows + room), ids, lengths=lengths),
         output=BlockDiffusionOutput(
             tokens=jnp.full((batch, room), options.mask_id, jnp.int32),
@@ -94,16 +123,34 @@ def decode(
         start=jnp.int32(0),
     )
 
-    def advance(progress: _Progress) -> _Progress:
-        return _emit(model, progress, _fill(model, progress, ramps, options), options)
 
-    output = lax.while_loop(lambda progress: jnp.any(progress.running), advance, start).output
-    return BlockDiffusionOutput(output.tokens[:, :limit], output.lengths, output.passes[:, :limit])
+def _advance(model: BlockModel[Any], progress: _Progress, options: Options) -> _Progress:
+    return _emit(model, progress, _fill(model, progress, options), options)
 
 
-def _fill(
-    model: BlockModel[Any], progress: _Progress, ramps: tuple[Ramp, ...], options: Options
-) -> _Block:
+def _choose(
+    logits: Array, progress: _Progress, block: _Block, options: Options
+) -> tuple[Array, Array]:
+    """Each row's candidate, and the confidence in it."""
+    ramps = options.ramps
+    if (ramp := options.ramp_until_met) is not None:
+        (id_,) = ramp.ids
+        is_met = (progress.counts[:, id_] > 0) | jnp.any(block.tokens == id_, 1)
+        ramps += (dataclasses.replace(ramp, strength=jnp.where(is_met, 0, ramp.strength)),)
+    operands = logits, progress.counts, progress.output.lengths
+    rules: dict[str, Any] = {"forbid": options.forbid, "ramps": ramps, **dict(options.penalties)}
+    if options.key is None:
+        return pick(*operands, **rules, implementation=options.implementation)
+
+    def perturb(scores: Array) -> Array:
+        scores = keep_likeliest(scores / options.temperature, options.top_k, options.nucleus)
+        # A block takes at most a pass for each row, so no two passes share this number.
+        return with_noise(scores, options.key, progress.start + block.last_pass)
+
+    return pick_perturbed(perturb, *operands, **rules)
+
+
+def _fill(model: BlockModel[Any], progress: _Progress, options: Options) -> _Block:
     """Previews a block of masks until no running example has one left."""
     mask_id, size = options.mask_id, options.block_size
 
@@ -114,17 +161,7 @@ def _fill(
         masked = is_open(block)
         lengths = jnp.where(jnp.any(masked, 1), jnp.int32(size), 0)
         state, logits = model._carried_preview(block.state, block.tokens, lengths, options.top_p)
-        ids, confidence = pick(
-            logits,
-            progress.counts,
-            progress.output.lengths,
-            frequency=options.frequency,
-            presence=options.presence,
-            repetition=options.repetition,
-            forbid=options.forbid,
-            ramps=ramps,
-            implementation=options.implementation,
-        )
+        ids, confidence = _choose(logits, progress, block, options)
         # Every pass fixes a token, even of NaN confidence, so the loop ends.
         confidence = jnp.where(masked, jnp.nan_to_num(confidence), -1)
         is_best = jnp.arange(size)[None] == jnp.argmax(confidence, 1, keepdims=True)

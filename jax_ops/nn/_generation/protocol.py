@@ -57,9 +57,10 @@ class Traits:
     def of(cls, model: GenerativeModel) -> Self:
         for method in ("start_cache", "step"):
             if not hasattr(model, method):
+                hint = ". Call its own generate instead" * hasattr(model, "generate")
                 raise TypeError(
                     f"model is a {type(model).__name__}, which has no method {method}; expected a "
-                    "GenerativeModel"
+                    f"GenerativeModel{hint}"
                 )
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(**{name: getattr(model, name) for name in names if hasattr(model, name)})

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jax_ops.nn._checks import is_concrete
 from jax_ops.nn._generation.phrases import add_biases, ends_with
-from jax_ops.nn._generation.ranking import top_k
+from jax_ops.nn._generation.sampling import keep_likeliest
 from jax_ops.nn._generation.settings import Settings
 
 type LogitsProcessor = Callable[[Array, Array, Array], Array]
@@ -148,25 +148,10 @@ class Rules:
         return scores
 
     def _narrow(self, scores: Array) -> Array:
-        if self.settings.top_k:
-            return self._keep_best(scores, self.settings.top_k)
-        # Sorting the whole vocabulary is too slow to do for nothing.
-        return jax.lax.cond(
-            self.top_p < 1, lambda: self._keep_best(scores, scores.shape[1]), lambda: scores
-        )
-
-    def _keep_best(self, scores: Array, count: int) -> Array:
-        """Top-k, then top-p among what is left."""
         settings = self.settings
         # A beam must keep a way to go on, even if it draws every end token.
         fewest = 1 + max(1, len(settings.eos_token_id)) if settings.num_beams > 1 else 1
-        count = min(max(count, fewest), scores.shape[1])
-        best, _ = top_k(scores, count)
-        probabilities = jax.nn.softmax(best)
-        mass_above = jnp.cumsum(probabilities, axis=1) - probabilities
-        kept = (mass_above < self.top_p) | (self.top_p == 1) | (jnp.arange(count) < fewest)
-        least = jnp.where(kept, best, jnp.inf).min(axis=1, keepdims=True)
-        return jnp.where(scores < least, -jnp.inf, scores)
+        return keep_likeliest(scores, settings.top_k, self.top_p, fewest)
 
 
 def _as_float32(value: Any) -> Any:

@@ -8,6 +8,7 @@ from jax import Array
 
 from jax_ops.nn._generation.ranking import take
 from jax_ops.nn._generation.rules import Rules
+from jax_ops.nn._generation.sampling import with_noise
 from jax_ops.nn._generation.start import Decoder, Past, Start, repeat_rows
 
 
@@ -74,13 +75,6 @@ def extend_rows(decoder: Decoder, rows: Rows, rules: Rules, key: Array | None) -
 
 def goes_on(length: Array, done: Array, rules: Rules) -> Array:
     return (length < rules.max_length) & ~done.all()
-
-
-def with_noise(scores: Array, key: Array | None, length: Array) -> Array:
-    """The largest of these are a sample without replacement from softmax(scores)."""
-    if key is None:
-        return scores
-    return scores + jax.random.gumbel(jax.random.fold_in(key, length), scores.shape, scores.dtype)
 
 
 def write(rows: Array, column: Array, values: Array) -> Array:

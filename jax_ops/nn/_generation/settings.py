@@ -165,7 +165,7 @@ def checkpoint_settings(
         found["forced_bos_token_id"] = source.get("bos_token_id")
     if is_whisper and found["forced_decoder_ids"] is None:
         found["forced_decoder_ids"] = _whispers_opening(config, found)
-    return tuple((name, _frozen(value)) for name, value in found.items() if value is not None)
+    return tuple((name, frozen(value)) for name, value in found.items() if value is not None)
 
 
 def _whispers_opening(config: Mapping[str, Any], found: Mapping[str, Any]) -> Any:
@@ -186,7 +186,7 @@ def resolve(
         if name not in _NAMES and not (name in _REFUSED and value is None):
             raise TypeError(f"unknown generation setting {name!r}; known are {', '.join(_NAMES)}")
         values[name] = 0 if name == "top_k" and value is None else value
-    values = {name: _frozen(value) for name, value in values.items() if value is not None}
+    values = {name: frozen(value) for name, value in values.items() if value is not None}
     for name in _TOKEN_LISTS:
         if not isinstance(values.get(name, ()), tuple):
             values[name] = (values[name],)
@@ -203,9 +203,9 @@ def _are_phrases(value: Any) -> bool:
     return isinstance(value, tuple) and all(isinstance(p, tuple) and p for p in value)
 
 
-def _frozen(value: Any) -> Any:
+def frozen(value: Any) -> Any:
     if hasattr(value, "__array__") and is_concrete(value):
         value = np.asarray(value).tolist()
     if isinstance(value, Mapping):
         value = list(value.items())
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple | set | range) else value
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple | set | range) else value

@@ -34,8 +34,15 @@ UNSUPPORTED = (
 UNSUPPORTED_IN_WHISPER = {"no_speech_threshold": None, "return_timestamps": False}
 
 
-def refuse_unsupported(values: Mapping[str, Any], *, samples: bool, has_beams: bool) -> None:
-    idle: dict[str, Any] = {**_IN_EVERY_SEARCH, **UNSUPPORTED_IN_WHISPER}
+def refuse_unsupported(
+    values: Mapping[str, Any],
+    *,
+    samples: bool,
+    has_beams: bool,
+    others: Mapping[str, Any] | None = None,
+) -> None:
+    """`others` are more settings that the caller lacks, each with its idle value."""
+    idle: dict[str, Any] = {**_IN_EVERY_SEARCH, **UNSUPPORTED_IN_WHISPER, **(others or {})}
     idle |= _WITH_BEAMS if has_beams else _WITHOUT_BEAMS
     if samples:
         idle |= _IN_SAMPLING

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import ClassVar
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -46,6 +48,7 @@ class Attention(nnx.Module):
       width, source_width: Features of what the queries, and the keys and values, are made from.
       projection: Makes a projection from its numbers of inputs and outputs.
       head_norm: Makes a norm from its width, if queries and keys are to be normalised by head.
+      is_gated: Whether `query` also gives, after each head's query, a gate for that head's result.
     """
 
     # Saved states fix the name of the last projection, and models differ in it.
@@ -61,12 +64,14 @@ class Attention(nnx.Module):
         head_dim: int,
         projection: Callable[[int, int], Projection],
         head_norm: Callable[[int], Norm] | None = None,
+        is_gated: bool = False,
         scale: float | None = None,
         implementation: Implementation,
     ) -> None:
         self.source_width, self.scale, self.implementation = source_width, scale, implementation
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
-        self.query = projection(width, heads * head_dim)
+        self.is_gated = is_gated
+        self.query = projection(width, heads * head_dim * (2 if is_gated else 1))
         self.key = projection(source_width, kv_heads * head_dim)
         self.value = projection(source_width, kv_heads * head_dim)
         setattr(self, self.output_name, projection(heads * head_dim, width))
@@ -78,8 +83,14 @@ class Attention(nnx.Module):
         return KVCache.empty(batch, capacity, self.kv_heads, self.head_dim, dtype, start=start)
 
     def queries(self, h: Array) -> Array:
-        query = self.query(h).reshape(*h.shape[:2], self.heads, self.head_dim)
-        return query if self.query_norm is None else self.query_norm(query)
+        return self.queries_and_gates(h)[0]
+
+    def queries_and_gates(self, h: Array) -> tuple[Array, Array | None]:
+        gate, width = None, self.query.kernel.shape[1] // self.heads
+        query = self.query(h).reshape(*h.shape[:2], self.heads, width)
+        if self.is_gated:
+            query, gate = jnp.split(query, 2, axis=3)
+        return query if self.query_norm is None else self.query_norm(query), gate
 
     def keys_and_values(self, source: Array) -> tuple[Array, Array]:
         shape = (*source.shape[:2], self.kv_heads, self.head_dim)
@@ -95,7 +106,12 @@ class Attention(nnx.Module):
         return query, past.append(place(key), value, visible)
 
     def attend(
-        self, query: Array, cache: KVCache, bias: Array | None, options: AttentionOptions
+        self,
+        query: Array,
+        cache: KVCache,
+        bias: Array | None,
+        options: AttentionOptions,
+        gate: Array | None = None,
     ) -> Array:
         route = self.implementation if options.implementation is None else options.implementation
         heads = cached_attention(
@@ -108,5 +124,7 @@ class Attention(nnx.Module):
             window=options.window,
             implementation=route,
         )
+        if gate is not None:
+            heads *= jax.nn.sigmoid(gate)
         output = getattr(self, self.output_name)
         return output(heads.reshape(*query.shape[:2], self.heads * self.head_dim))

@@ -10,7 +10,9 @@ from flax import nnx
 from jax_ops.nn._checks import check_integer
 from jax_ops.nn._layers.projection import Projection
 
-_PROJECTIONS = ("query", "key", "value", "output", "up", "gate", "down")
+_PROJECTIONS = ("query", "key", "value", "output", "up", "gate", "down", "qkv", "z", "a", "b")
+# Saved states fix the names that the block-diffusion model has for some of them.
+_SAME_AS = {"out": "output", "shared_up": "up", "shared_gate": "gate", "shared_down": "down"}
 
 type _Path = tuple[Any, ...]
 
@@ -31,9 +33,9 @@ def add_lora(
       model: Any module that holds this package's transformer layers.
       rank: Of each adapter.
       alpha: An adapter is scaled by `alpha / rank`.
-      targets: Among query, key, value, output, up, gate and down. A name alone means that
-        projection everywhere. Names of enclosing modules narrow it: "decoder.value",
-        "cross_attention.key", "decoder.self_attention.query".
+      targets: Among query, key, value, output, up, gate and down, and a Gated DeltaNet's qkv, z, a
+        and b. A name alone means that projection everywhere. Names of enclosing modules narrow it:
+        "decoder.value", "cross_attention.key", "decoder.self_attention.query".
       layers: Indices of the layers to adapt, in each stack. By default all.
       rank_stabilized: Scale by `alpha / sqrt(rank)` instead.
       rngs: Draws the adapters' input halves.
@@ -71,7 +73,8 @@ def _select(model: nnx.Module, targets: list[str]) -> dict[_Path, Projection]:
         *owners, name = target.split(".")
         if name not in _PROJECTIONS:
             raise ValueError(f"targets holds {target!r}; expected {', '.join(_PROJECTIONS)}")
-        found = {p for p in projections if p[-1] == name and set(owners) <= set(map(str, p))}
+        named = (p for p in projections if _SAME_AS.get(p[-1], p[-1]) == name)
+        found = {p for p in named if set(owners) <= set(map(str, p))}
         if not found:
             raise ValueError(f"targets holds {target!r}, but the model has no such projection")
         chosen |= found

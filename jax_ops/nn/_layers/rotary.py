@@ -11,7 +11,10 @@ from jax import Array
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
-    """Turns entries i and i + dim / 2 of each head by the row's position times frequency i."""
+    """Turns entries i and i + n of each head by the row's position times the ith of n frequencies.
+
+    Any entries from 2 n on stay as they are.
+    """
 
     # A tuple, since it is part of a model's static, hashed structure.
     frequencies: tuple[float, ...]
@@ -39,5 +42,6 @@ class Rotary:
         positions = (first.reshape(-1, 1) + jnp.arange(x.shape[1])[None]).astype(jnp.float32)
         angles = positions[:, :, None, None] * np.array(self.frequencies, np.float32, ndmin=4)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
-        a, b = jnp.split(x.astype(jnp.float32), 2, -1)
-        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
+        pairs = len(self.frequencies)
+        a, b, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], -1)
+        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], -1).astype(x.dtype)

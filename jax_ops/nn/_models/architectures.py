@@ -1,4 +1,4 @@
-"""The models that checkpoints hold, by `model_type`."""
+"""The models that write a token at a time, by their checkpoints' `model_type`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 from flax import nnx
 
 from jax_ops.nn._models.bart import Bart
-from jax_ops.nn._models.config import Config, Running
+from jax_ops.nn._models.block_diffusion.clover import CLOVER
+from jax_ops.nn._models.config import Config, Running, naming_missing_keys
 from jax_ops.nn._models.language_model import LanguageModel
 from jax_ops.nn._models.llama import Llama
 from jax_ops.nn._models.t5 import T5
@@ -40,12 +41,9 @@ def abstract_model(name: str, config: Config, running: Running) -> LanguageModel
     """The model of the checkpoint `name`, whose parameters have only shapes."""
     kind = config.get("model_type")
     if kind not in ARCHITECTURES:
-        raise ValueError(
-            f"{name} has the architecture {kind!r}; supported are {', '.join(ARCHITECTURES)}"
-        )
-    try:
+        known = ", ".join([*ARCHITECTURES, CLOVER])
+        raise ValueError(f"{name} has the architecture {kind!r}; supported are {known}")
+    with naming_missing_keys(name):
         return nnx.eval_shape(
             lambda: ARCHITECTURES[kind].build(config, rngs=nnx.Rngs(0), **running)
         )
-    except KeyError as error:
-        raise ValueError(f"the config of {name} lacks {error}") from None

@@ -1,7 +1,8 @@
 """Reads the parts of a transformers `config.json` that several architectures share."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NotRequired, TypedDict
 
 from jax.typing import DTypeLike
@@ -29,6 +30,14 @@ class Running(TypedDict):
     dtype: DTypeLike
     param_dtype: DTypeLike
     implementation: NotRequired[Implementation]
+
+
+@contextlib.contextmanager
+def naming_missing_keys(checkpoint: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"the config of {checkpoint} lacks {error}") from None
 
 
 def activation_named(name: str) -> str:

@@ -1,6 +1,7 @@
 """What a model remembers of its files, in order to be saved."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -45,6 +46,18 @@ def origin_of(model: Any) -> Origin:
     if not isinstance(origin := getattr(model, "_origin", None), Origin):
         raise TypeError(f"model is a {type(model).__name__}; expected one from load_pretrained")
     return origin
+
+
+def check_shapes(values: Mapping[tuple[Any, ...], Any], described: nnx.Module, config: str) -> None:
+    """A model that was rebuilt by hand would be saved under a config that no longer fits it."""
+    expected = {path: x.shape for path, x in nnx.iter_graph(described) if isinstance(x, nnx.Param)}
+    found = {path: value.shape for path, value in values.items()}
+    for path in expected | found:
+        if found.get(path) != expected.get(path):
+            raise ValueError(
+                f"{'.'.join(map(str, path))} is {found.get(path, 'absent')} in the model, but "
+                f"{expected.get(path, 'absent')} by {config}"
+            )
 
 
 def checksums_of(model: nnx.Module) -> tuple[int, ...]:

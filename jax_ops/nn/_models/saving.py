@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from jax_ops.nn._checkpoints.files import (
     ADAPTER_FILES,
@@ -16,25 +17,39 @@ from jax_ops.nn._checkpoints.files import (
 )
 from jax_ops.nn._checkpoints.names import stored_as
 from jax_ops.nn._checkpoints.replacing import replacing
-from jax_ops.nn._checkpoints.writing import Weight, write_json, write_shards
+from jax_ops.nn._checkpoints.writing import (
+    Contents,
+    Weight,
+    weights_of,
+    with_dtype,
+    write_json,
+    write_shards,
+)
 from jax_ops.nn._generation.settings import checkpoint_settings
 from jax_ops.nn._models.architectures import ARCHITECTURES, abstract_model
+from jax_ops.nn._models.block_diffusion.checkpoint import clover_contents
+from jax_ops.nn._models.block_diffusion.model import BlockDiffusionModel
 from jax_ops.nn._models.config import Running
 from jax_ops.nn._models.language_model import LanguageModel
-from jax_ops.nn._models.origin import Origin, origin_of
+from jax_ops.nn._models.origin import Origin, check_shapes, origin_of
 
-type _Params = dict[tuple[Any, ...], nnx.Variable]
+type _Values = dict[tuple[Any, ...], Array]
 
 _OPTIONAL_TABLES = ("head", "encoder_embedding")
 
 
-def save_pretrained(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
+def save_pretrained(
+    model: LanguageModel | BlockDiffusionModel, folder: str | os.PathLike[str]
+) -> None:
     """Writes a model from `load_pretrained`, which both it and transformers can then load.
 
     The weights keep their dtype, and the configs every key of the checkpoint's. They replace an
     earlier model in `folder`, which stays whole if saving fails. Other files there are kept.
+    A `BlockDiffusionModel` may also be one that you built, if Clover's format can express it.
     """
-    origin, folder = origin_of(model), Path(folder).expanduser()
+    if not isinstance(model, BlockDiffusionModel):
+        origin_of(model)
+    folder = Path(folder).expanduser()
     params = {path: x for path, x in nnx.iter_graph(model) if isinstance(x, nnx.Variable)}
     if any(isinstance(param, nnx.LoRAParam) for param in params.values()):
         raise ValueError(
@@ -46,37 +61,39 @@ def save_pretrained(model: LanguageModel, folder: str | os.PathLike[str]) -> Non
             f"{folder} holds an adapter, which loading would apply to these weights; save to "
             "another folder, or remove the adapter's files"
         )
-    _check_against_config(model, params, origin)
-    weights = _weights(model, params, origin)
+    values = {path: param.get_value() for path, param in params.items()}
+    if isinstance(model, BlockDiffusionModel):
+        contents = clover_contents(model, values)
+    else:
+        contents = _contents(model, values)
     with replacing(folder, [CONFIG, GENERATION_CONFIG, *WEIGHT_FILES]) as draft:
-        write_json(draft / CONFIG, _config(origin, params))
-        if (generation_config := _generation_config(model, origin)) is not None:
-            write_json(draft / GENERATION_CONFIG, generation_config)
-        write_shards(draft, weights)
+        write_json(draft / CONFIG, contents.config)
+        if contents.generation_config is not None:
+            write_json(draft / GENERATION_CONFIG, contents.generation_config)
+        write_shards(draft, contents.weights)
 
 
-def _check_against_config(model: LanguageModel, params: _Params, origin: Origin) -> None:
-    """A model that was rebuilt by hand would be saved under a config that no longer fits it."""
+def _contents(model: LanguageModel, values: _Values) -> Contents:
+    origin = origin_of(model)
     running = Running(dtype=jnp.float32, param_dtype=jnp.float32)
     described = abstract_model(origin.address, origin.config, running)
-    expected = {path: x.shape for path, x in nnx.iter_graph(described) if isinstance(x, nnx.Param)}
     for table in _OPTIONAL_TABLES:
-        if (table,) in params and table in model._checkpoint_names():
-            expected[table,] = described.embedding.shape
-    found = {path: param.shape for path, param in params.items()}
-    for path in expected | found:
-        if found.get(path) != expected.get(path):
-            raise ValueError(
-                f"{'.'.join(map(str, path))} is {found.get(path, 'absent')} in the model, but "
-                f"{expected.get(path, 'absent')} by the config of {origin.address}"
-            )
+        if (table,) in values and table in model._checkpoint_names():
+            setattr(described, table, nnx.data(nnx.Param(described.embedding.get_value())))
+    check_shapes(values, described, f"the config of {origin.address}")
+    # transformers casts every weight to this, so it must hold them all.
+    dtype = jnp.result_type(*{value.dtype for value in values.values()})
+    classes = {"architectures": [ARCHITECTURES[origin.config["model_type"]].class_name]}
+    return Contents(
+        with_dtype(origin.config | classes, dtype),
+        _generation_config(model, origin),
+        _weights(model, values, origin),
+    )
 
 
-def _weights(model: LanguageModel, params: _Params, origin: Origin) -> dict[str, Weight]:
-    names, weights = model._checkpoint_names(), {}
-    for path, param in params.items():
-        stored = stored_as(names, path)
-        weights[stored.name] = Weight(param.get_value(), stored.is_transposed)
+def _weights(model: LanguageModel, values: _Values, origin: Origin) -> dict[str, Weight]:
+    names = model._checkpoint_names()
+    weights = weights_of(names, values)
     if model._is_untied(origin.config):
         # Tables that loading tied for being equal, and that transformers would leave random.
         shared = stored_as(names, ("embedding",))
@@ -86,14 +103,6 @@ def _weights(model: LanguageModel, params: _Params, origin: Origin) -> dict[str,
         for name in (stored_as(names, ("head",)).name, *inputs):
             weights.setdefault(name, weights[shared.name])
     return weights
-
-
-def _config(origin: Origin, params: _Params) -> dict[str, Any]:
-    # transformers casts every weight to this, so it must hold them all.
-    dtype = jnp.result_type(*{param.dtype for param in params.values()}).name
-    architecture = ARCHITECTURES[origin.config["model_type"]]
-    config = origin.config | {"architectures": [architecture.class_name], "dtype": dtype}
-    return config | {"torch_dtype": dtype} if "torch_dtype" in config else config
 
 
 def _generation_config(model: LanguageModel, origin: Origin) -> dict[str, Any] | None:

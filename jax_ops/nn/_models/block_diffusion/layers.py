@@ -14,12 +14,17 @@ from jax import Array
 from jax_ops import block_diffusion
 from jax_ops._kv_cache import KVCache
 from jax_ops.block_diffusion import DeltaParams, DeltaState, PreviewParams
+from jax_ops.block_diffusion._arguments import widest
+from jax_ops.block_diffusion._experts import moe_in_parts
 from jax_ops.nn._layers.attention import Attention, AttentionOptions
 from jax_ops.nn._layers.feed_forward import feed_forward
 from jax_ops.nn._layers.norm import Norm
 from jax_ops.nn._layers.projection import Projection
 from jax_ops.nn._layers.rotary import Rotary
-from jax_ops.nn._models.block_diffusion.config import BlockDiffusionConfig
+from jax_ops.nn._models.block_diffusion.config import BlockDiffusionConfig, matrix_dtype
+
+# An `a` whose softplus is zero, and so whose decay is one.
+_NO_DECAY = -1e4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +47,8 @@ class Pass:
 
 
 def linear(config: BlockDiffusionConfig, inputs: int, outputs: int, rngs: nnx.Rngs) -> Projection:
-    dtype = config.dtype
-    return Projection(inputs, outputs, use_bias=False, dtype=dtype, param_dtype=dtype, rngs=rngs)
+    dtype, kept = config.dtype, matrix_dtype(config)
+    return Projection(inputs, outputs, use_bias=False, dtype=dtype, param_dtype=kept, rngs=rngs)
 
 
 def rms_norm(config: BlockDiffusionConfig, width: int) -> Norm:
@@ -54,6 +59,7 @@ def rms_norm(config: BlockDiffusionConfig, width: int) -> Norm:
         dtype=config.dtype,
         param_dtype=jnp.float32,
         rounds_weights=True,
+        is_offset=config.offset_norms,
     )
 
 
@@ -94,7 +100,9 @@ class GatedDeltaNet(nnx.Module):
     def __call__(self, state: DeltaState, x: Array, run: Pass) -> tuple[DeltaState, Array]:
         config = self.config
         z = self.z(x).reshape(*x.shape[:2], config.value_heads, config.value_width)
-        inputs = state, self.qkv(x), z, self.a(x)
+        decays = run.commits or config.history_decay
+        a = self.a(x) if decays else jnp.full(z.shape[:3], _NO_DECAY, z.dtype)
+        inputs = state, self.qkv(x), z, a
         options: dict[str, Any] = {
             "lengths": run.lengths,
             "eps": config.eps,
@@ -127,17 +135,19 @@ class BlockAttention(Attention):
             head_dim=config.head_width,
             projection=functools.partial(linear, config, rngs=rngs),
             head_norm=functools.partial(rms_norm, config),
+            is_gated=config.gated_attention,
             implementation=config.implementation,
         )
-        self.rotary = Rotary.geometric(config.head_width, config.rope_base)
+        self.rotary = Rotary.geometric(config.rotary_width or config.head_width, config.rope_base)
 
     def empty_state(self, batch: int, capacity: int) -> KVCache:
         return self.empty_cache(batch, capacity)
 
     def __call__(self, cache: KVCache, x: Array, run: Pass) -> tuple[KVCache, Array]:
         place = functools.partial(self.rotary, first=run.positions)
-        query, extended = self.extend(x, cache, run.is_live(x.shape[1]), place)
-        y = self.attend(query, extended, None, AttentionOptions(is_causal=run.commits))
+        (query, gate), (key, value) = self.queries_and_gates(x), self.keys_and_values(x)
+        extended = cache.append(place(key), value, run.is_live(x.shape[1]))
+        y = self.attend(place(query), extended, None, AttentionOptions(is_causal=run.commits), gate)
         # Handing back the same buffers, not the old cache, lets a loop of previews copy nothing.
         return extended if run.commits else extended.truncate(cache.length), y
 
@@ -147,10 +157,12 @@ class Experts(nnx.Module):
 
     def __init__(self, config: BlockDiffusionConfig, rngs: nnx.Rngs) -> None:
         self.top_k, self.implementation = config.top_k, config.implementation
+        # How many devices share the experts. Automatic mesh axes do not show in a traced array.
+        self.parts = 1
 
         def matrices(inputs: int, outputs: int) -> nnx.Param:
             weights = rngs.params.normal((config.experts, inputs, outputs), jnp.float32)
-            return nnx.Param((weights / math.sqrt(inputs)).astype(config.dtype))
+            return nnx.Param((weights / math.sqrt(inputs)).astype(matrix_dtype(config)))
 
         self.router = linear(config, config.width, config.experts, rngs)
         self.gate = matrices(config.width, config.expert_width)
@@ -171,8 +183,15 @@ class Experts(nnx.Module):
         )
         # Padding and finished examples then cost no reads of weights.
         logits = jnp.where(is_live, logits, -jnp.inf)
-        weights = self.gate[...], self.up[...], self.down[...]
-        y = block_diffusion.moe(x, logits, *weights, self.top_k, implementation=self.implementation)
+        weights = [w[...].astype(widest(w[...], x)) for w in (self.gate, self.up, self.down)]
+        y = moe_in_parts(
+            x,
+            logits,
+            *weights,
+            top_k=self.top_k,
+            parts=self.parts,
+            implementation=self.implementation,
+        )
         return y + self.shared(x)
 
     def shared(self, x: Array) -> Array:

@@ -1,7 +1,8 @@
 """The stack of layers, and its two passes."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,16 @@ from jax.typing import ArrayLike
 
 from jax_ops._kv_cache import KVCache
 from jax_ops._pytrees import exportable_pytree
-from jax_ops.block_diffusion import DeltaState, Ramp
-from jax_ops.nn._checks import check_indices, check_integer
+from jax_ops.block_diffusion import DeltaState
+from jax_ops.nn._checkpoints.names import Names
+from jax_ops.nn._checks import check_indices
 from jax_ops.nn._generation import blocks
+from jax_ops.nn._generation.block_options import Defaults, Keywords, Options, make_options
 from jax_ops.nn._layers.embedding import look_up
-from jax_ops.nn._models.block_diffusion.config import BlockDiffusionConfig
+from jax_ops.nn._models.block_diffusion.clover import names_of
+from jax_ops.nn._models.block_diffusion.config import BlockDiffusionConfig, matrix_dtype
 from jax_ops.nn._models.block_diffusion.layers import Layer, Pass, linear, rms_norm
+from jax_ops.nn._models.origin import Origin
 
 
 @exportable_pytree
@@ -41,9 +46,15 @@ class BlockDiffusionModel(nnx.Module):
     come first, and the padding after them may hold anything.
     """
 
+    # Set by `load_pretrained`.
+    _origin: Origin
+    _defaults = Defaults()
+
     def __init__(self, config: BlockDiffusionConfig, *, rngs: nnx.Rngs) -> None:
         self.config, self.implementation = config, config.implementation
-        self.embed = nnx.Embed(config.vocab_size, config.width, param_dtype=config.dtype, rngs=rngs)
+        self.embed = nnx.Embed(
+            config.vocab_size, config.width, param_dtype=matrix_dtype(config), rngs=rngs
+        )
         self.layers = nnx.List(
             [Layer(config, i in config.attention_layers, rngs) for i in range(config.layers)]
         )
@@ -101,48 +112,50 @@ class BlockDiffusionModel(nnx.Module):
         self,
         ids: ArrayLike,
         *,
-        max_new_tokens: int,
         lengths: ArrayLike | None = None,
-        block_size: int = 32,
-        threshold: float = 0.95,
-        top_p: float = 1.0,
-        stop_ids: Sequence[int] = (),
-        frequency: float = 0.0,
-        presence: float = 0.0,
-        repetition: float = 1.0,
-        forbid: Sequence[int] = (),
-        ramps: Sequence[Ramp] = (),
+        key: Array | None = None,
+        **settings: Unpack[Keywords],
     ) -> blocks.BlockDiffusionOutput:
         """Continues the prompts `ids` a block at a time, in one compiled loop.
 
         Args:
-            max_new_tokens: Cuts the response. The block that it cuts is still filled as a whole.
-            threshold: A pass fixes every masked token whose confidence is above it, or else the
-                most confident one.
-            top_p: That of the previews' expert coresets.
-            stop_ids: The response ends before the first of these.
-            frequency, presence, repetition, forbid, ramps: As in `block_diffusion.pick`. The mask
-                id is always forbidden.
+            key: A JAX random key, needed with `do_sample=True`.
+            **settings: These, each of which is by default the checkpoint's, if there is one:
+                max_new_tokens: Cuts the response. The block that it cuts is filled as a whole.
+                block_size: The tokens that are filled at once.
+                threshold: A pass fixes every masked token whose confidence is above it, or else
+                    the most confident one.
+                top_p: That of the previews' expert coresets.
+                stop_ids: The response ends before the first of these.
+                frequency, presence, repetition, forbid, ramps: As in `block_diffusion.pick`. The
+                    mask id is always forbidden.
+                do_sample, temperature, top_k, nucleus: Draw each candidate rather than take the
+                    best. `nucleus` is what transformers calls `top_p`.
         """
-        ids, lengths = self._checked("generate", ids, lengths)
-        vocab = self.config.vocab_size
-        if not isinstance(threshold, int | float | np.number) or not 0 <= threshold <= 1:
-            raise ValueError(f"generate: threshold is {threshold!r}, expected a number from 0 to 1")
-        options = blocks.Options(
-            vocab_size=vocab,
-            mask_id=self.config.mask_id,
-            max_new_tokens=check_integer("generate: max_new_tokens", max_new_tokens, 1),
-            block_size=check_integer("generate: block_size", block_size, 1),
-            threshold=threshold,
-            top_p=top_p,
-            stop_ids=check_indices("generate: stop_ids", stop_ids, vocab),
-            frequency=frequency,
-            presence=presence,
-            repetition=repetition,
-            forbid=(*check_indices("generate: forbid", forbid, vocab), self.config.mask_id),
-            implementation=self.implementation,
-        )
-        return blocks.decode(self, ids, lengths, tuple(ramps), options)
+        prompts = self._checked("generate", ids, lengths)
+        return blocks.decode(self, *prompts, self._options("generate", settings, key))
+
+    def stream(
+        self,
+        ids: ArrayLike,
+        *,
+        lengths: ArrayLike | None = None,
+        key: Array | None = None,
+        **settings: Unpack[Keywords],
+    ) -> Iterator[blocks.BlockDiffusionOutput]:
+        """Yields the result of `generate` a block at a time, in NumPy arrays, as it is decoded.
+
+        An item's `lengths` count the tokens that each response has in that block.
+        """
+        prompts = self._checked("stream", ids, lengths)
+        return blocks.decode_by_block(self, *prompts, self._options("stream", settings, key))
+
+    def _checkpoint_names(self) -> Names:
+        return names_of(self.config)
+
+    def _options(self, method: str, settings: Keywords, key: Array | None) -> Options:
+        sizes = self.config.vocab_size, self.config.mask_id
+        return make_options(method, self._defaults, settings, key, *sizes, self.implementation)
 
     def _carried_preview(
         self,
