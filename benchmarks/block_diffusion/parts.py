@@ -1,4 +1,4 @@
-"""The block-diffusion part of the benchmark command."""
+"""The block-diffusion parts of the benchmark command."""
 
 import argparse
 from typing import Any
@@ -7,6 +7,7 @@ import jax
 
 from benchmarks import machine, timing
 from benchmarks.agreement import difference
+from benchmarks.block_diffusion import whole
 from benchmarks.block_diffusion.rows import ROWS, Row, Sizes
 from benchmarks.markdown import Table
 
@@ -46,4 +47,4 @@ def _run(_: argparse.Namespace) -> dict[str, Any]:
     return report
 
 
-PARTS = {"block-diffusion": _run}
+PARTS = {"block-diffusion": _run, "clover": whole.run}

@@ -1,10 +1,13 @@
 """The benchmark's peers compute what the operators do."""
 
 import jax
+import numpy as np
 import pytest
 
 from benchmarks.agreement import difference
+from benchmarks.block_diffusion import whole
 from benchmarks.block_diffusion.rows import ROWS, Sizes
+from tests.block_diffusion.test_model import CONFIG
 
 SMALL = Sizes(key_heads=1, value_heads=2, head_width=4, experts=20, width=8, hidden=4, vocab=50)
 
@@ -14,3 +17,13 @@ def test_peer_agrees(name):
     row = ROWS[name](SMALL)
     results = [jax.jit(function)(*row.arguments) for function in (row.ours, row.peer)]
     assert difference(*results) < (2**-5 if "bfloat16" in name else 1e-4)
+
+
+def test_the_whole_passes_count_only_the_weights_that_they_touch():
+    model = whole.random_model(CONFIG)
+    preview, commit = whole.measure(model, 1, seconds=0)
+    assert 1 <= preview["experts"] <= commit["experts"] <= CONFIG.experts
+    untouched = sum(x.nbytes for x in jax.tree.leaves((model.embed, model.norm)))
+    expert = 3 * CONFIG.width * CONFIG.expert_width * 4
+    expected = sum(x.nbytes for x in jax.tree.leaves(model)) - untouched - 3 * expert
+    assert whole.touched_bytes(model, np.array([5, 2]), commits=False) == expected
