@@ -63,7 +63,8 @@ def check_shapes(values: Mapping[tuple[Any, ...], Any], described: nnx.Module, c
 def checksums_of(model: nnx.Module) -> tuple[int, ...]:
     """One for each weight that is not an adapter's, or none while they are traced."""
     weights = jax.tree.leaves(nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
-    sums = [_sum_of_bits(weight) for weight in weights]
+    # One at a time: on CPU devices, a long queue of sums across them can deadlock.
+    sums = [jax.block_until_ready(_sum_of_bits(weight)) for weight in weights]
     return tuple(map(int, jax.device_get(sums))) if all(map(is_concrete, sums)) else ()
 
 
