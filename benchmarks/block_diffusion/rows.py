@@ -50,12 +50,13 @@ class _Random:
 
     def weights(self, *shape: int, dtype: Any) -> Array:
         """Drawn on the device, since the host is slow to draw so many."""
-        return _weights(self.rng.integers(2**31), shape, dtype)
+        return random_weights(self.rng.integers(2**31), shape, dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _weights(seed: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    return (jax.random.normal(jax.random.key(seed), shape) * shape[-2] ** -0.5).astype(dtype)
+def random_weights(seed: int | Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    scale = shape[-2] ** -0.5 if len(shape) > 1 else 0.1
+    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
 
 
 def _delta(sizes: Sizes, batch: int, rows: int, *, previews: bool) -> Row:

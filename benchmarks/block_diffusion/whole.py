@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array
 
 from benchmarks import machine, timing
+from benchmarks.block_diffusion.rows import random_weights
 from benchmarks.markdown import Table
 from jax_ops.block_diffusion import expert_coreset
 from jax_ops.nn import BlockDiffusionConfig, BlockDiffusionModel, BlockDiffusionState
@@ -38,14 +39,8 @@ def random_model(config: BlockDiffusionConfig) -> BlockDiffusionModel:
         jax.eval_shape(lambda: BlockDiffusionModel(config, rngs=nnx.Rngs(0)))
     )
     return jax.tree.unflatten(
-        structure, [_drawn(i, x.shape, x.dtype) for i, x in enumerate(shapes)]
+        structure, [random_weights(i, x.shape, x.dtype) for i, x in enumerate(shapes)]
     )
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _drawn(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
-    scale = shape[-2] ** -0.5 if len(shape) > 1 else 0.1
-    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
 
 
 def _pass(

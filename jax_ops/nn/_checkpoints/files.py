@@ -119,15 +119,15 @@ class Checkpoint:
     def open(self) -> Tensors:
         source = self.source
         source.fetch(WEIGHTS, INDEX)
-        # An index may name any files, and not only numbered shards.
-        files = self._weight_files()
-        source.fetch(*files)
-        return Tensors(source.name, [source.folder / file for file in files])
-
-    def _weight_files(self) -> list[str]:
-        source = self.source
         if source.has(WEIGHTS):
-            return [WEIGHTS]
+            return Tensors(source.name, [source.folder / WEIGHTS])
+        # An index may name any files, and not only numbered shards.
+        shards = self._shards()
+        source.fetch(*shards)
+        return Tensors(source.name, [source.folder / file for file in shards])
+
+    def _shards(self) -> list[str]:
+        source = self.source
         if not source.has(INDEX):
             raise FileNotFoundError(
                 f"{source.name} has neither {WEIGHTS} nor {INDEX}. Only safetensors weights load; "

@@ -99,11 +99,11 @@ class Attention(nnx.Module):
 
     def extend(
         self, h: Array, past: KVCache, visible: Array | None, place: Callable[[Array], Array]
-    ) -> tuple[Array, KVCache]:
-        """The queries of `h`, and `past` with `h` added. `place` gives both their positions."""
-        query = place(self.queries(h))
+    ) -> tuple[Array, Array | None, KVCache]:
+        """The queries and any gates of `h`, and `past` with `h` added. `place` gives positions."""
+        query, gate = self.queries_and_gates(h)
         key, value = self.keys_and_values(h)
-        return query, past.append(place(key), value, visible)
+        return place(query), gate, past.append(place(key), value, visible)
 
     def attend(
         self,

@@ -108,9 +108,9 @@ class DecoderLayer(nnx.Module):
         if options.is_causal is None:
             options = dataclasses.replace(options, is_causal=True)
         place = functools.partial(_transform, positions.self_transform, first=first)
-        query, past = attention.extend(attention.enter(x), past, visible, place)
+        query, gate, past = attention.extend(attention.enter(x), past, visible, place)
         bias = _bias(positions.self_bias, rows, past)
-        x = attention.leave(x, attention.attend(query, past, bias, options), rngs)
+        x = attention.leave(x, attention.attend(query, past, bias, options, gate), rngs)
 
         if memory is None or self.cross_attention is None:
             refuse_without_cross_attention(

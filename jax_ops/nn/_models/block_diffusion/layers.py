@@ -145,9 +145,8 @@ class BlockAttention(Attention):
 
     def __call__(self, cache: KVCache, x: Array, run: Pass) -> tuple[KVCache, Array]:
         place = functools.partial(self.rotary, first=run.positions)
-        (query, gate), (key, value) = self.queries_and_gates(x), self.keys_and_values(x)
-        extended = cache.append(place(key), value, run.is_live(x.shape[1]))
-        y = self.attend(place(query), extended, None, AttentionOptions(is_causal=run.commits), gate)
+        query, gate, extended = self.extend(x, cache, run.is_live(x.shape[1]), place)
+        y = self.attend(query, extended, None, AttentionOptions(is_causal=run.commits), gate)
         # Handing back the same buffers, not the old cache, lets a loop of previews copy nothing.
         return extended if run.commits else extended.truncate(cache.length), y
 
