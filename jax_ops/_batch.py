@@ -1,5 +1,6 @@
 """The batch axes, which lead every operand and have size 1 where it is shared."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,18 @@ def batch_shape(operands: Sequence[Any], rank: int) -> tuple[int, ...]:
 def with_batch(batch: tuple[int, ...], x: Any) -> jax.ShapeDtypeStruct:
     """The type of `x` if no example shared it."""
     return jax.ShapeDtypeStruct((*batch, *x.shape[len(batch) :]), x.dtype)
+
+
+def for_each_example(
+    function: Callable[..., Sequence[Array]], rank: int, *operands: Array
+) -> Sequence[Array]:
+    """Maps `function` over the first `rank` axes. Shared operands are not broadcast."""
+    if rank == 0:
+        return list(function(*operands))
+    (size,) = batch_shape(operands, 1)
+    axes = [0 if x.shape[0] == size else None for x in operands]
+    unshared = [x[0] if axis is None else x for x, axis in zip(operands, axes, strict=True)]
+    return jax.vmap(functools.partial(for_each_example, function, rank - 1), axes)(*unshared)
 
 
 def with_few_axes(

@@ -19,6 +19,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops import _extension
+from jax_ops._batch import for_each_example
 from jax_ops._sharding import batch_axes, like_batch, mesh_of, split_over_devices
 
 type Implementation = Literal["cuda", "xla"] | None
@@ -98,6 +99,10 @@ class Operator:
     @classmethod
     def of(cls, primitive: core.Primitive) -> "Operator | None":
         return cls._by_primitive.get(primitive)
+
+    @property
+    def platforms(self) -> list[str]:
+        return list(self._kernels)
 
     def why_no_kernel(
         self, platform: str, operands: Sequence[Any], **options: Hashable
@@ -202,20 +207,15 @@ class Operator:
             operands = [moved.get(i, x) for i, x in enumerate(primals)]
             return self._batched_reference(operands, options)
 
-        _, result_tangents = jax.jvp(reference, ({i: primals[i] for i in moving},), (moving,))
-        results = self._apply(*primals, implementation=implementation, options=options)
+        results, result_tangents = jax.jvp(reference, ({i: primals[i] for i in moving},), (moving,))
+        # The reference has to run anyway, so a kernel beside it would only add time.
+        if implementation == "cuda":
+            results = self._apply(*primals, implementation=implementation, options=options)
         return results, result_tangents
 
     def _batched_reference(self, operands: Arrays, options: Options) -> Arrays:
-        def over(rank: int, *xs: Array) -> Arrays:
-            if rank == 0:
-                return list(self._reference(*xs, **dict(options)))
-            (size,), _ = batch_axes([jax.typeof(x) for x in xs], 1)
-            axes = [0 if x.shape[0] == size else None for x in xs]
-            unshared = [x[0] if axis is None else x for x, axis in zip(xs, axes, strict=True)]
-            return jax.vmap(functools.partial(over, rank - 1), in_axes=axes)(*unshared)
-
-        return over(self._batch_rank(operands), *operands)
+        reference = functools.partial(self._reference, **dict(options))
+        return for_each_example(reference, self._batch_rank(operands), *operands)
 
     def _emit(self, platform: str | None, context: Any, *operands: Any, **params: Any) -> Any:
         token = lowering_reference.set(True)
