@@ -28,6 +28,7 @@ USAGE = """usage: python3 run.py COMMAND [ARGUMENT ...]
   uv         run uv itself"""
 
 OLDEST_ARCHITECTURE, NEWEST_ARCHITECTURE = 80, 121
+FASTER_TARGETS = {90: "90a"}  # With instructions that only this kind of card has.
 WITHOUT_CUDA = "JAX_OPS_CUDA=OFF"
 # Seconds on one core of a server: the CPU kernels, and the CUDA ones for one kind of card.
 HOST_SECONDS, CUDA_SECONDS = 40, 360
@@ -60,7 +61,7 @@ def build_settings(architectures: list[int], environment: Mapping[str, str]) -> 
         return {}
     # A card that the compiler does not know gets PTX, which its driver compiles.
     targets = {
-        f"{x}-real" if x <= NEWEST_ARCHITECTURE else "90-virtual"
+        f"{FASTER_TARGETS.get(x, x)}-real" if x <= NEWEST_ARCHITECTURE else "90-virtual"
         for x in architectures
         if x >= OLDEST_ARCHITECTURE
     }

@@ -13,7 +13,7 @@ import jax
 FLOOR_CARD = "H100 SXM"
 BYTES_PER_SECOND = 3.0e12
 FLOAT32_FLOPS = 67e12
-TF32_FLOPS = 495e12
+FLOAT16_FLOPS = 989e12
 
 
 def floor_ms(moved_bytes: float, flops: float, peak_flops: float) -> float:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 _FEWEST_CALLS = 3
+_LONG_CALL_SECONDS = 0.5  # One such call is measure enough.
 
 
 def wall_ms(f: Callable[..., Any], *args: Any, seconds: float) -> float:
@@ -22,6 +23,8 @@ def wall_ms(f: Callable[..., Any], *args: Any, seconds: float) -> float:
         start = time.perf_counter()
         jax.block_until_ready(f(*args))
         times.append(time.perf_counter() - start)
+        if times[0] > max(_LONG_CALL_SECONDS, seconds):
+            break
     return 1e3 * statistics.median(times)
 
 

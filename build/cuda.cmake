@@ -6,8 +6,9 @@ set(JAX_OPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Machine code for Ampere and Hopper, and PTX that newer cards compile on first use.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  # Machine code for Ampere and Hopper, and PTX that newer cards compile on first use. Only 90a has
+  # Hopper's warpgroup products.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual)
 endif()
 
 if(JAX_OPS_CUDA)

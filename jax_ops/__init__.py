@@ -6,7 +6,7 @@ from types import ModuleType
 from jax_ops import block_diffusion, pyramid
 from jax_ops._explain import explain
 from jax_ops._kv_cache import KVCache, cached_attention
-from jax_ops._linalg import accelerate, eigh, eigvalsh, matrix_function, tree_eigh
+from jax_ops._linalg import accelerate, eigh, eigvalsh, matrix_function, polar, qr, svd, tree_eigh
 from jax_ops._match_attention import match_attention
 
 __all__ = [
@@ -19,7 +19,10 @@ __all__ = [
     "explain",
     "match_attention",
     "matrix_function",
+    "polar",
     "pyramid",
+    "qr",
+    "svd",
     "tree_eigh",
 ]
 

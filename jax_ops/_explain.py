@@ -104,9 +104,7 @@ def _calls(jaxpr: core.Jaxpr, platform: str) -> Iterator[Call]:
             if eqn.params["implementation"] == "xla":
                 reason = "implementation is 'xla'"
         else:
-            reason = "jax_ops has none of its own"
-            if name == "eigh":
-                reason = why_left_to_jax(platform, types[0], eqn.params)
+            reason = why_left_to_jax(eqn.primitive, platform, types[0], eqn.params)
             name, other = f"jax.lax.linalg.{name}", "JAX's solver"
         route = other if reason else _KERNELS[platform]
         yield Call(name, types[0].shape, str(types[0].dtype), route, reason or "")

@@ -21,6 +21,11 @@ def lowerings(platform: str) -> dict[Any, Any]:
     return _private("jax._src.interpreters.mlir", "_platform_specific_lowerings")[platform]
 
 
+def general_lowerings() -> dict[Any, Any]:
+    """The rules for platforms that have none of their own."""
+    return _private("jax._src.interpreters.mlir", "_lowerings")
+
+
 def lowered_afresh() -> set[Any]:
     """The primitives whose equal calls do not share a lowering."""
     return _private("jax._src.interpreters.mlir", "_uncacheable_primitives")

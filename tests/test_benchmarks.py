@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.linalg import fit, programs, stages, sweep, table
+from benchmarks.linalg import factors, fit, programs, stages, sweep, table
 from benchmarks.linalg.accuracy import errors
 from benchmarks.linalg.families import names, one_of_each, sample
 from benchmarks.linalg.rows import DTYPES, Row
@@ -163,7 +163,7 @@ def test_launches_are_summed_by_stage(demangler, monkeypatch):
 def test_whole_programs_report_both_sides(benchmark_report, monkeypatch):
     monkeypatch.setattr(programs, "TREES", {"three": [3, 3, 12]})
     monkeypatch.setattr(programs, "SHAPES", dict.fromkeys(programs.SHAPES, (4, 3)))
-    parts = {"tree-eigh": 1, "accelerate": 3, "matrix-function": 4}
+    parts = {"tree-eigh": 1, "accelerate": 3, "matrix-function": 5}
     report = benchmark_report(*parts)
     for part, count in parts.items():
         assert [x["ratio"] > 0 for x in report[part]["rows"]] == [True] * count
@@ -197,3 +197,23 @@ def test_fit_deals_kernels_out_to_their_legs():
 def test_stages_find_the_solvers_kernels(benchmark_report):
     (row,) = benchmark_report("eigh-stages", "--rows", "4x200")["eigh-stages"]["rows"]
     assert row["stages"].keys() >= {"reduction", "tridiagonal", "back_transform"}
+
+
+@pytest.mark.parametrize("part", ["qr", "svd"])
+def test_factor_tables_compare_with_the_best_peer(benchmark_report, monkeypatch, part):
+    shapes = [factors.Shape(9, 5, 3)], [factors.Shape(1, 4, 4, "complex128")]
+    monkeypatch.setitem(factors.ROWS, part, shapes)
+    report = benchmark_report(part)[part]
+    for row in report["rows"]:
+        assert row["ratio"] == min(row["peers_ms"].values()) / row["ours_ms"]
+        assert 0 < max(row["our_errors"]) < 128
+    assert report["geometric_mean"] == pytest.approx(report["rows"][0]["ratio"])
+
+
+def test_polar_and_the_sweep_of_qr_and_svd(benchmark_report, monkeypatch, tmp_path):
+    monkeypatch.setattr(factors, "POLAR_SHAPE", factors.Shape(9, 3, 3))
+    plot = tmp_path / "sweep.png"
+    report = benchmark_report("polar", "qr-svd-sweep", "--sizes", "4", "5", "--plot", str(plot))
+    assert [row["name"] for row in report["polar"]["rows"]] == ["forward", "with gradient"]
+    assert [x["cliff"] is None for x in report["qr-svd-sweep"]["svd"]] == [True, False]
+    assert plot.stat().st_size > 0

@@ -25,7 +25,7 @@ def routes(report):
 def test_the_table():
     def program(small, large):
         twice = jax_ops.eigh(small), jax_ops.eigvalsh(2 * small)
-        return twice, jax_ops.eigh(large), jnp.linalg.eigh(small), jnp.linalg.qr(large)
+        return twice, jax_ops.eigh(large), jnp.linalg.eigh(small), jax.lax.linalg.lu(large)
 
     assert str(jax_ops.explain(program, on_cpu(5, 3, 3), large=on_cpu(9, 9))).splitlines() == [
         "call                 count  shape      dtype    route         why",
@@ -33,7 +33,7 @@ def test_the_table():
         "jax_ops.eigh         1      (9, 9)     float32  plain XLA     "
         "a has n = 9, and the float32 kernels end at 8",
         "jax.lax.linalg.eigh  1      (5, 3, 3)  float32  JAX's solver  jax_ops.accelerate() is off",
-        "jax.lax.linalg.qr    1      (9, 9)     float32  JAX's solver  jax_ops has none of its own",
+        "jax.lax.linalg.lu    1      (9, 9)     float32  JAX's solver  jax_ops has none of its own",
     ]
 
 

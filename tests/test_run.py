@@ -26,7 +26,7 @@ def test_cards_are_read_from_nvidia_smi(tmp_path, monkeypatch, script, architect
 @pytest.mark.parametrize(
     ("architectures", "environment", "settings"),
     [
-        ([90], {}, {"CUDAARCHS": "90-real"}),
+        ([90], {}, {"CUDAARCHS": "90a-real"}),
         ([75, 86, 89], {}, {"CUDAARCHS": "86-real;89-real"}),
         ([130], {}, {"CUDAARCHS": "90-virtual"}),
         ([], {}, {"SKBUILD_CMAKE_DEFINE": "JAX_OPS_CUDA=OFF"}),

@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from jax_ops import _extension
 
-LINKS = ("alone", "cluster", "mailbox", "lattice", "streamed")
+LINKS = ("alone", "woven", "cluster", "mailbox", "lattice", "streamed")
 MAIL_LINKS = ("mailbox", "lattice")
 
 # Multiprocessors, shared bytes for a block and for a multiprocessor, and the largest cluster.

@@ -12,6 +12,7 @@ from jax import Array
 
 import jax_ops
 from benchmarks.linalg.families import sample
+from benchmarks.linalg.rectangular import gaussian
 from benchmarks.markdown import Table
 from benchmarks.threads import parallel_map
 from benchmarks.timing import wall_ms
@@ -31,7 +32,7 @@ TREES = {
     "ResNet-50's 106 factors": _repeated(_RESNET_FACTORS),
 }
 # Matrices for `accelerate`, restarts and dimensions for CMA-ES, and matrices for `matrix_function`.
-SHAPES = {"eigh": (640, 512), "CMA-ES": (64, 200), "matrix_function": (2**20, 3)}
+SHAPES = {"eigh": (640, 512), "CMA-ES": (64, 200), "small": (2**20, 3), "large": (256, 256)}
 
 
 def _row(table: Table, name: str, ours: float, peer: float, *more: object) -> dict[str, Any]:
@@ -102,7 +103,7 @@ def _cma_es() -> tuple[Callable[..., Any], Any]:
 
 
 def run_matrix_function(args: argparse.Namespace) -> dict[str, Any]:
-    batch, n = SHAPES["matrix_function"]
+    batch, n = SHAPES["small"]
     print(f"\nWall time of four square roots in turn, of {batch:,} matrices of {n} x {n}.")
     print("The peer is jax_ops.eigh and the formula, the faster of a product and a fused sum.")
     table = Table({"program": -24, "ours ms": 8, "peer ms": 8, "ratio": 7})
@@ -135,4 +136,25 @@ def run_matrix_function(args: argparse.Namespace) -> dict[str, Any]:
             ]
             rows.append(_row(table, dtype, times[0], min(times[1:3])))
             rows.append(_row(table, f"{dtype}, with gradient", times[3], min(times[4:])))
-    return {"rows": rows}
+    return {"rows": [*rows, _large_root()]}
+
+
+def _large_root() -> dict[str, Any]:
+    batch, n = SHAPES["large"]
+    print(f"\nWall time of one square root and its gradient, of {batch:,} matrices of {n} x {n}.")
+    print("The peer is jnp.linalg.eigh and the formula, with products of float32's precision.")
+    table = Table({"program": -24, "ours ms": 8, "peer ms": 8, "ratio": 7})
+
+    def formula(a: Array) -> Array:
+        w, v = jnp.linalg.eigh(a)
+        return jnp.matmul(v * jnp.sqrt(w)[..., None, :], v.mT, precision="highest")
+
+    def time_ms(root: Callable[[Array], Array]) -> float:
+        program = jax.jit(jax.value_and_grad(lambda x: jnp.sum(jnp.sin(root(x)))))
+        with jax.default_matmul_precision("highest"):
+            return wall_ms(program, a, seconds=_SECONDS)
+
+    x = gaussian((batch, n, 2 * n), np.float32)
+    a = jax.device_put(x @ x.mT / n)
+    ours = time_ms(lambda a: jax_ops.matrix_function(a, jnp.sqrt))
+    return _row(table, "float32, with gradient", ours, time_ms(formula))

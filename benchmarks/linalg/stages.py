@@ -21,8 +21,8 @@ class _Work(NamedTuple):
     peak_flops: float = machine.FLOAT32_FLOPS
 
 
-# A float32 product takes three TF32 products on tensor cores.
-_PRODUCT_FLOPS = machine.TF32_FLOPS / 3
+# A float32 product takes three float16 products on tensor cores.
+_PRODUCT_FLOPS = machine.FLOAT16_FLOPS / 3
 
 # A kernel belongs to the stage that its qualified name mentions first.
 _STAGES = {

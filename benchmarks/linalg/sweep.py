@@ -13,7 +13,7 @@ from benchmarks.linalg.rows import Row, compile_rows
 from benchmarks.markdown import Table
 from benchmarks.timing import wall_ms
 
-_LIMITS = [16, *range(32, 1100, 32)]
+_LIMITS = [16, 48, *range(32, 1100, 32)]
 _GPU_SIZES = [*range(2, 11), *(n for limit in _LIMITS for n in (limit, limit + 1)), 1100]
 _CPU_SIZES = range(2, 11)
 _SECONDS_PER_TIMING = 0.04
@@ -82,7 +82,6 @@ def cliff(n: int, ms: float, previous_ms: float) -> float:
 def plot(points: list[dict[str, Any]], title: str, path: Path) -> None:
     # Only this option needs matplotlib.
     from matplotlib.figure import Figure
-    from matplotlib.ticker import LogLocator, NullFormatter
 
     figure = Figure(figsize=(7, 5.5), layout="constrained")
     times, ratios = figure.subplots(2, sharex=True, height_ratios=[3, 2])
@@ -90,15 +89,21 @@ def plot(points: list[dict[str, Any]], title: str, path: Path) -> None:
     for key, label in (("ours_ms", "jax_ops.eigh"), ("peer_ms", "jnp.linalg.eigh")):
         times.loglog(sizes, [point[key] for point in points], ".-", label=label)
     times.set(title=title, ylabel="wall time of the batch (ms)")
-    times.legend()
     ratios.loglog(sizes, [point["ratio"] for point in points], ".-")
+    ratios.set(xlabel="n", ylabel="times faster")
+    style_axes(times, ratios)
+    figure.savefig(path, dpi=130)
+
+
+def style_axes(times: Any, ratios: Any) -> None:
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    times.legend()
     ratios.axhline(1, color="gray", linestyle="--")
     ratios.set_xscale("log", base=2)
-    ratios.set(xlabel="n", ylabel="times faster")
     for axes in (times, ratios):
         axes.grid(alpha=0.3)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.yaxis.set_major_formatter("{x:g}")
-    figure.savefig(path, dpi=130)

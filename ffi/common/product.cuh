@@ -22,6 +22,7 @@
 #include "common/matrix_view.cuh"
 #include "common/portable.h"
 #include "common/split_product.cuh"
+#include "common/warpgroup_product.cuh"
 
 namespace jax_ops {
 namespace product {
@@ -165,6 +166,20 @@ template <typename Product, typename Argument>
 cudaError_t LaunchProducts(const Argument& argument, int rows, int columns, int count, int batch,
                            cudaStream_t stream) {
   using Steps = product::StepsOf<Product>;
+  if constexpr (std::is_same_v<Steps, product::SplitSteps>) {
+    using product::kWideSide;
+    const auto kernel = product::MultiplyWide<Product, Argument>;
+    const int across = CeilDiv(columns, kWideSide);
+    const dim3 blocks(CeilDiv(rows, kWideSide) * across, count, batch);
+    DeviceLimits device;
+    JAX_OPS_CUDA_TRY(ReadCurrentLimits(device));
+    if (std::min(rows, columns) > kWideSide / 2 &&
+        2 * int64_t{blocks.x} * count * batch >= device.multiprocessors &&
+        warpgroup::IsAvailable(kernel, device)) {
+      const Grid grid{blocks, 2 * warpgroup::kThreads, 4 * sizeof(warpgroup::Tile)};
+      return Launch(kernel, grid, stream, argument, across);
+    }
+  }
   const auto launch = [&]<typename Tiles>(Tiles) {
     const int column_tiles = CeilDiv(columns, Tiles::kColumns);
     constexpr size_t kSharedBytes =

@@ -15,6 +15,9 @@
 
 namespace jax_ops::product {
 
+// Lifts the low halves of small entries out of the subnormal range.
+inline constexpr float kLift = 1024;
+
 struct SplitSteps {
   using Real = float;
   using Staged = uint16_t;
@@ -72,9 +75,6 @@ struct SplitSteps {
   }
 
  private:
-  // Lifts the low halves of small entries out of the subnormal range.
-  static constexpr float kLift = 1024;
-
   // The 16 x 16 halves at `offset` along the extent and `k` along the depth, as four 8 x 8 matrices
   // in the order that a left operand needs, or a right one.
   template <typename Tile, bool kLeft>

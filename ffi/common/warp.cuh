@@ -60,6 +60,13 @@ __device__ T SumOverLanes(T x) {
   return x;
 }
 
+// The same over a power of two of lanes that is known only at run time.
+template <typename T>
+__device__ T SumOverSomeLanes(T x, int lanes) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) x += FromPartner(x, distance);
+  return x;
+}
+
 // Sums two values over two lanes that are `distance` apart. Unlike the other reductions, it gives
 // the lower lane only the first sum, and the upper the second.
 template <typename T>

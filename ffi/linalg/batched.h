@@ -16,6 +16,7 @@ struct Batched {
   int64_t stride = 0;
 
   JAX_OPS_PORTABLE T* operator[](int matrix) const { return first + matrix * stride; }
+  JAX_OPS_PORTABLE Batched From(int64_t offset) const { return {first + offset, stride}; }
 
   // The same memory as an array of a type that is no larger.
   template <typename Part>

@@ -3,13 +3,14 @@
 #include <nanobind/stl/vector.h>
 
 #include "common/exports.h"
-#include "linalg/eigh/handlers.h"
+#include "linalg/handlers.h"
 
 #ifdef JAX_OPS_CUDA
 #include <stdexcept>
 
 #include "linalg/eigh/solve.h"
 #include "linalg/householder/reduction/plan.h"
+#include "linalg/qr/solve.h"
 #endif
 
 namespace jax_ops::linalg {
@@ -29,7 +30,9 @@ void ExportScalar(nb::module_& linalg) {
   module.attr("small_limit") = Traits<T>::kSmallLimit;
   module.attr("limit") = Traits<T>::kLimit;
 #ifdef JAX_OPS_CUDA
+  module.attr("jacobi_limit") = Traits<T>::kJacobiLimit;
   module.def("eigh_workspace_bytes", eigh::WorkspaceBytes<T>);
+  module.def("qr_workspace_bytes", qr::WorkspaceBytes<T>);
   const auto planner = [](int batch, std::optional<DeviceLimits> limits) {
     reduction::Planner made;
     if (const cudaError_t status = reduction::MakePlanner<T>(batch, limits, made))
@@ -46,6 +49,7 @@ void ExportPlanning(nb::module_& module) {
   using reduction::Leg, reduction::Link, reduction::Planner;
   nb::enum_<Link>(module, "Link")
       .value("alone", Link::kAlone)
+      .value("woven", Link::kWoven)
       .value("cluster", Link::kCluster)
       .value("mailbox", Link::kMailbox)
       .value("lattice", Link::kLattice)
@@ -72,9 +76,13 @@ void ExportPlanning(nb::module_& module) {
 const Family kFamily([](Exports& exports) {
   nb::module_ linalg = exports.module.def_submodule("linalg");
   exports.Handler("jax_ops_eigh", "cpu", EighCpu);
-  ExportSetter(linalg, "limit_iterations", eigh::iteration_ceiling);
+  ExportSetter(linalg, "limit_iterations", iteration_ceiling);
 #ifdef JAX_OPS_CUDA
   exports.Handler("jax_ops_eigh", "CUDA", EighCuda);
+  exports.Handler("jax_ops_qr", "CUDA", QrCuda);
+  exports.Handler("jax_ops_svd", "CUDA", SvdCuda);
+  linalg.attr("longest_side") = qr::kLongestSide;
+  linalg.attr("most_reals") = qr::kMostReals;
   ExportPlanning(linalg);
 #endif
 #define JAX_OPS_EXPORT(T) ExportScalar<T>(linalg);

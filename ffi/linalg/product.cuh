@@ -30,6 +30,15 @@ struct RowsAndTheirTurns {
   }
 };
 
+template <typename T>
+using RightOperand =
+    std::conditional_t<kIsComplex<T>, RowsAndTheirTurns<RealOf<T>>, MatrixView<RealOf<T>>>;
+
+template <typename T>
+__device__ MatrixView<RealOf<T>> AsReals(MatrixView<T> view) {
+  return {reinterpret_cast<RealOf<T>*>(view.first), kParts<T> * view.stride};
+}
+
 // A Product of plain matrices of T: left right, or left right^H if kRightTransposed.
 template <typename T, bool RightTransposed, bool Accumulates>
 struct PlainProduct {
@@ -39,7 +48,7 @@ struct PlainProduct {
 
   int rows, columns, depth;
   View left;
-  std::conditional_t<kIsComplex<T>, RowsAndTheirTurns<RealOf<T>>, View> right;
+  RightOperand<T> right;
   View result;
 
   __device__ PlainProduct(int rows, int columns, int depth, MatrixView<T> left, MatrixView<T> right,
@@ -50,11 +59,6 @@ struct PlainProduct {
         left(AsReals(left)),
         right{AsReals(right)},
         result(AsReals(result)) {}
-
- private:
-  __device__ static View AsReals(MatrixView<T> view) {
-    return {reinterpret_cast<RealOf<T>*>(view.first), kParts<T> * view.stride};
-  }
 };
 
 }  // namespace jax_ops::linalg

@@ -24,7 +24,7 @@ struct Traits<float> {
   static constexpr char kName[] = "float32";
 
   // The largest matrices for a thread, for a group of lanes, and for any kernel.
-  static constexpr int kTinyLimit = 8, kSmallLimit = 64, kLimit = 16384;
+  static constexpr int kTinyLimit = 8, kSmallLimit = 48, kLimit = 16384;
 
   // The side of the tiles that a warp works on, and how many of them it holds in registers.
   static constexpr int kTileSide = 32, kRegisterTiles = 5;
@@ -32,6 +32,9 @@ struct Traits<float> {
   // The reflectors that are applied together, whose Gram matrix must fit in shared memory. Up to
   // the limit on n half as many are, which wastes less work and loses less orthogonality.
   static constexpr int kPanelRows = 128, kHalfPanelLimit = 0;
+
+  // The largest matrix whose singular values Jacobi's method finds.
+  static constexpr int kJacobiLimit = 64;
 
   // The rest is for real types alone.
   using Bits = uint32_t;
@@ -57,6 +60,7 @@ struct Traits<double> {
   static constexpr int kTinyLimit = 8, kSmallLimit = 32, kLimit = 16384;
   static constexpr int kTileSide = 16, kRegisterTiles = 10;
   static constexpr int kPanelRows = 64, kHalfPanelLimit = 0;
+  static constexpr int kJacobiLimit = 48;
 
   using Bits = uint64_t;
   static constexpr double kNegligibleSquare = 0x1p-400, kNudge = 0x1p-200, kLastStep = 0x1p-28;
@@ -70,6 +74,7 @@ struct Traits<Complex64> {
   static constexpr int kTinyLimit = 4, kSmallLimit = 32, kLimit = 8192;
   static constexpr int kTileSide = 16, kRegisterTiles = 10;
   static constexpr int kPanelRows = 64, kHalfPanelLimit = 256;
+  static constexpr int kJacobiLimit = 48;
 };
 
 template <>
@@ -79,6 +84,7 @@ struct Traits<Complex128> {
   static constexpr int kTinyLimit = 4, kSmallLimit = 32, kLimit = 8192;
   static constexpr int kTileSide = 16, kRegisterTiles = 4;
   static constexpr int kPanelRows = 64, kHalfPanelLimit = 256;
+  static constexpr int kJacobiLimit = 32;
 };
 
 // For explicit instantiations, which only a macro can repeat.

@@ -39,7 +39,11 @@ class Scaling {
   JAX_OPS_PORTABLE T Apply(T entry) const {
     return finite_ ? entry * down_ : T(0);
   }
-  JAX_OPS_PORTABLE Real Undo(Real eigenvalue) const { return eigenvalue * up_; }
+
+  template <typename T>
+  JAX_OPS_PORTABLE T Undo(T result) const {
+    return result * up_;
+  }
 
  private:
   bool finite_;

@@ -5,28 +5,56 @@ import dataclasses
 import functools
 import threading
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
+from jax.extend import core
 from jax.interpreters import mlir
 
 from jax_ops import _extension, _jax_internals
 from jax_ops._arguments import require_type
-from jax_ops._linalg.kernels import KERNELS
+from jax_ops._linalg._qr.primitive import factor
+from jax_ops._linalg._svd.primitive import singular_triplets
 from jax_ops._linalg.primitive import decompose
-from jax_ops._linalg.reference import Triangle
-from jax_ops._primitive import lowering_reference
+from jax_ops._linalg.reference import Triangle, adjoint
+from jax_ops._primitive import Arrays, Operator, lowering_reference
 
-_EIGH = lax.linalg.eigh_p
+
+class _StandIn(NamedTuple):
+    """An operator, its options from the parameters of JAX's call, and its results as JAX's."""
+
+    operator: Operator
+    options: Callable[[dict[str, Any]], dict[str, Any]]
+    reorder: Callable[..., Arrays]
+
+
+_STAND_INS = {
+    lax.linalg.eigh_p: _StandIn(
+        decompose,
+        lambda p: {"triangle": Triangle.LOWER if p["lower"] else Triangle.UPPER, "vectors": True},
+        lambda w, v: [v, w],
+    ),
+    lax.linalg.qr_p: _StandIn(
+        factor, lambda p: {"mode": "complete" if p["full_matrices"] else "reduced"}, lambda *x: x
+    ),
+    lax.linalg.svd_p: _StandIn(
+        singular_triplets,
+        lambda p: {"vectors": bool(p["compute_uv"]), "full": bool(p["full_matrices"])},
+        lambda s, *pair: [s, pair[0], adjoint(pair[1])] if pair else [s],
+    ),
+}
 _lock = threading.Lock()
-_rules_of_jax: dict[str, Any] = {}  # By platform, while they are replaced.
+# By primitive and platform, while they are replaced. None stands for JAX's general rule.
+_rules_of_jax: dict[tuple[core.Primitive, str], Any] = {}
 
 
 def accelerate(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Makes JAX's own `eigh` run on jax_ops' kernels wherever one fits, in the whole process.
+    """Makes JAX's own `eigh`, `qr` and `svd` run on jax_ops' kernels wherever one fits.
 
-    That reaches `jnp.linalg`, `jax.scipy.linalg`, `jax.lax.linalg` and all that calls them.
+    That holds in the whole process, for `jnp.linalg`, `jax.scipy.linalg`, `jax.lax.linalg` and all
+    that calls them.
     A change clears JAX's caches, so functions that were jitted earlier compile again.
 
     Returns:
@@ -53,46 +81,63 @@ def _switch(enabled: bool) -> bool:
         if enabled == bool(_rules_of_jax):
             return enabled
         registers = _jax_internals.lowered_afresh(), _jax_internals.lowered_with_devices()
-        for platform in KERNELS:
-            rules = _jax_internals.lowerings(platform)
-            if enabled:
-                _rules_of_jax[platform] = rules[_EIGH]
-                rule = functools.partial(_lower, platform, rules[_EIGH].rule)
-                mlir.register_lowering(_EIGH, rule, platform=platform)
-            else:
-                rules[_EIGH] = _rules_of_jax.pop(platform)
-        for register in registers:
-            (register.add if enabled else register.discard)(_EIGH)
+        general = _jax_internals.general_lowerings()
+        for primitive, stand_in in _STAND_INS.items():
+            for platform in stand_in.operator.platforms:
+                rules = _jax_internals.lowerings(platform)
+                if enabled:
+                    own = _rules_of_jax[primitive, platform] = rules.get(primitive)
+                    old = (own or general[primitive]).rule
+                    rule = functools.partial(_lower, primitive, platform, old)
+                    mlir.register_lowering(primitive, rule, platform=platform)
+                elif own := _rules_of_jax.pop((primitive, platform)):
+                    rules[primitive] = own
+                else:
+                    del rules[primitive]
+            for register in registers:
+                (register.add if enabled else register.discard)(primitive)
         jax.clear_caches()
         return not enabled
 
 
-def why_left_to_jax(platform: str, a: Any, params: dict[str, Any]) -> str | None:
-    """What keeps a call of JAX's eigh off our kernels, or None if nothing does."""
-    n = a.shape[-1]
+def why_left_to_jax(
+    primitive: core.Primitive, platform: str, a: Any, params: dict[str, Any]
+) -> str | None:
+    """What keeps a call of one of JAX's factorizations off our kernels, or None if nothing does."""
+    if primitive not in _STAND_INS:
+        return "jax_ops has none of its own"
     if not _rules_of_jax:
         return "jax_ops.accelerate() is off"
-    if params["algorithm"] is not None:
+    if params.get("algorithm") not in (None, lax.linalg.SvdAlgorithm.DEFAULT):
         return f"the call names the algorithm {params['algorithm'].name}"
-    if params["subset_by_index"] not in (None, (0, n)):
+    if params.get("pivoting"):
+        return "the call asks for pivoting"
+    if params.get("subset_by_index") not in (None, (0, jax.core.min_dim(*a.shape[-2:]))):
         return "the call asks for a subset"
     if a.dtype.itemsize < 4:
         return f"a has dtype {a.dtype}"
-    return decompose.why_no_kernel(platform, [a], triangle=Triangle.LOWER, vectors=True)
+    stand_in = _STAND_INS[primitive]
+    return stand_in.operator.why_no_kernel(platform, [a], **stand_in.options(params))
 
 
-def _lower(platform: str, rule_of_jax: Any, context: Any, operand: Any, **params: Any) -> Any:
-    # Our own reference calls JAX's eigh, and means JAX's solver.
+def _lower(
+    primitive: core.Primitive,
+    platform: str,
+    rule_of_jax: Any,
+    context: Any,
+    operand: Any,
+    **params: Any,
+) -> Any:
+    operator, options, reorder = _STAND_INS[primitive]
+
+    def solve(a: Array) -> Arrays:
+        return reorder(*operator(a, **options(params), implementation=None))
+
+    # Our own references call JAX's factorizations, and mean JAX's solvers.
     if not lowering_reference.get():
-        if why_left_to_jax(platform, context.avals_in[0], params) is None:
-            return mlir.lower_fun(_solve)(context, operand, lower=params["lower"])
+        if why_left_to_jax(primitive, platform, context.avals_in[0], params) is None:
+            return mlir.lower_fun(solve)(context, operand)
         if broken := _extension.why_unusable(platform):
-            message = f"jax_ops.accelerate leaves eigh to JAX: {broken}"
+            message = f"jax_ops.accelerate leaves {primitive.name} to JAX: {broken}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
     return rule_of_jax(context, operand, **params)
-
-
-def _solve(a: Array, *, lower: bool) -> tuple[Array, Array]:
-    triangle = Triangle.LOWER if lower else Triangle.UPPER
-    w, v = decompose(a, triangle=triangle, vectors=True, implementation=None)
-    return v, w

@@ -1,6 +1,5 @@
-"""The public functions: argument checks, dtypes and documentation."""
+"""eigh and its kin as users call them: argument checks, dtypes and documentation."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ops._arguments import as_array, require_type, static_integer
+from jax_ops._arguments import require_type
 from jax_ops._linalg import generalized, spectral
+from jax_ops._linalg.arguments import as_matrices, as_subset, result_type, widen
+from jax_ops._linalg.phases import fix_phases
 from jax_ops._linalg.primitive import decompose
-from jax_ops._linalg.reference import Subset, Triangle, fix_phases
+from jax_ops._linalg.reference import Subset, Triangle
 from jax_ops._primitive import Arrays, Implementation
 
 if TYPE_CHECKING:
@@ -48,14 +49,14 @@ def eigh(
     """
     triangle = _triangle("eigh", UPLO, symmetrize_input)
     matrices = _as_problem("eigh", a, b)
-    dtype, subset = matrices[0].dtype, _subset("eigh", subset_by_index, matrices[0].shape[-1])
+    dtype, subset = matrices[0].dtype, as_subset("eigh", subset_by_index, matrices[0].shape[-1])
     values, vectors = _solve(matrices, triangle, True, subset, implementation)
     if vectors.dtype != dtype:
         # Rounding can make an earlier component tie with the largest. Without the barrier XLA may
         # skip the rounding when it compares them.
         values = values.astype(dtype)
         vectors = fix_phases(lax.optimization_barrier(vectors.astype(dtype)))
-    return _result_type()(values, vectors)
+    return result_type(jnp.linalg.eigh)(values, vectors)
 
 
 def eigvalsh(
@@ -73,7 +74,7 @@ def eigvalsh(
     """
     triangle = _triangle("eigvalsh", UPLO, symmetrize_input)
     matrices = _as_problem("eigvalsh", a, b)
-    subset = _subset("eigvalsh", subset_by_index, matrices[0].shape[-1])
+    subset = as_subset("eigvalsh", subset_by_index, matrices[0].shape[-1])
     (values,) = _solve(matrices, triangle, False, subset, implementation)
     return values.astype(jnp.finfo(matrices[0].dtype).dtype)
 
@@ -114,7 +115,7 @@ def matrix_function(
     tolerance = None if rtol is None else _as_tolerance(rtol)
     if tolerance is not None:
         _require_broadcast("rtol and args have shapes", [tolerance, *arrays], matrices.shape[:-2])
-    result = spectral.apply(_widen(matrices), f, arrays, tolerance, psd, implementation)
+    result = spectral.apply(widen(matrices), f, arrays, tolerance, psd, implementation)
     return result if jnp.iscomplexobj(result) else result.astype(matrices.dtype)
 
 
@@ -136,12 +137,6 @@ def _as_tolerance(rtol: Any) -> Array:
     return lax.stop_gradient(jnp.asarray(rtol))
 
 
-@functools.cache
-def _result_type() -> Any:
-    """JAX's own, which has no public name. The branches of a `cond` must return the same type."""
-    return type(jax.eval_shape(jnp.linalg.eigh, jax.ShapeDtypeStruct((1, 1), jnp.float32)))
-
-
 def _solve(
     matrices: Arrays,
     triangle: Triangle,
@@ -151,7 +146,7 @@ def _solve(
 ) -> Arrays:
     solve = decompose if len(matrices) == 1 else generalized.decompose_pair
     return solve(
-        *map(_widen, matrices),
+        *map(widen, matrices),
         triangle=triangle,
         vectors=vectors,
         subset=subset,
@@ -172,33 +167,6 @@ def _as_problem(name: str, a: ArrayLike, b: ArrayLike | None) -> Arrays:
             "with leading axes that broadcast"
         )
     return [x.astype(jnp.result_type(a, b)) for x in (a, b)]
-
-
-def as_matrices(where: str, a: ArrayLike) -> Array:
-    a = as_array(where, a)
-    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
-        raise ValueError(f"{where} has shape {a.shape}, expected [..., n, n]")
-    if jnp.issubdtype(a.dtype, jnp.inexact):
-        return a
-    return a.astype(jnp.float64 if a.dtype.itemsize == 8 else jnp.float32)
-
-
-def _widen(a: Array) -> Array:
-    return a.astype(jnp.float32) if a.dtype.itemsize < 4 else a
-
-
-def _subset(name: str, subset_by_index: Any, n: int) -> Subset:
-    if subset_by_index is None:
-        return None
-    where = f"{name}: subset_by_index"
-    try:
-        start, stop = subset_by_index
-    except (TypeError, ValueError):
-        raise TypeError(f"{where} is {subset_by_index!r}, expected (start, stop)") from None
-    start, stop = static_integer(f"{where}[0]", start), static_integer(f"{where}[1]", stop)
-    if not 0 <= start <= stop <= n:
-        raise ValueError(f"{where} is {(start, stop)}, expected 0 <= start <= stop <= {n}")
-    return None if (start, stop) == (0, n) else (start, stop)
 
 
 def _triangle(name: str, UPLO: str | None, symmetrize_input: bool) -> Triangle:

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_ops._linalg.phases import fix_phases
 from jax_ops._linalg.primitive import decompose
-from jax_ops._linalg.reference import Subset, Triangle, fix_phases, hermitian
+from jax_ops._linalg.reference import Subset, Triangle, hermitian
 from jax_ops._primitive import Arrays, Implementation
 
 

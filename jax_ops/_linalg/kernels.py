@@ -23,6 +23,11 @@ def solvers_for(dtype: DTypeLike) -> Any:
     return getattr(_extension.native.linalg, jnp.dtype(dtype).name)
 
 
+def most_matrices(a: Array) -> int:
+    count = math.prod(a.shape[:-2])
+    return _ENDLESS_BATCH if jax.export.is_symbolic_dim(count) else count
+
+
 def _why_unfit(platform: str, a: jax.ShapeDtypeStruct, **_: object) -> str | None:
     solvers, n = solvers_for(a.dtype), a.shape[-1]
     if jax.export.is_symbolic_dim(n):
@@ -31,13 +36,13 @@ def _why_unfit(platform: str, a: jax.ShapeDtypeStruct, **_: object) -> str | Non
     return f"a has n = {n}, and the {a.dtype} kernels end at {limit}" if n > limit else None
 
 
-def _call(
+def call(
     platform: str, a: Array, *, triangle: Triangle, vectors: bool, subset: Subset = None
 ) -> Arrays:
     solvers, (*batch, n, _) = solvers_for(a.dtype), a.shape
     if subset is not None and n <= solvers.small_limit:
         # These solvers find everything in one launch.
-        return [select(x, subset) for x in _call(platform, a, triangle=triangle, vectors=vectors)]
+        return [select(x, subset) for x in call(platform, a, triangle=triangle, vectors=vectors)]
     first, stop = subset or (0, n)
     count = stop - first
     results = [
@@ -45,16 +50,13 @@ def _call(
         jax.ShapeDtypeStruct((*batch, n, count) if vectors else (0,), a.dtype),
     ]
     if platform == "cuda":
-        matrices = math.prod(batch)
-        if jax.export.is_symbolic_dim(matrices):
-            matrices = _ENDLESS_BATCH
-        size = solvers.eigh_workspace_bytes(matrices, n, count if vectors else 0)
+        size = solvers.eigh_workspace_bytes(most_matrices(a), n, count if vectors else 0)
         results.append(jax.ShapeDtypeStruct((size,), jnp.uint8))
     solve = jax.ffi.ffi_call("jax_ops_eigh", results)
     return solve(a, triangle=np.int32(triangle), first=np.int32(first))[: 2 if vectors else 1]
 
 
 KERNELS = {
-    platform: Kernel(functools.partial(_call, platform), functools.partial(_why_unfit, platform))
+    platform: Kernel(functools.partial(call, platform), functools.partial(_why_unfit, platform))
     for platform in ("cpu", "cuda")
 }

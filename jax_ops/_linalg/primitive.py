@@ -4,12 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jax_ops._linalg import reference
 from jax_ops._linalg.kernels import KERNELS
-from jax_ops._linalg.products import diagonal_mask, matmul
-from jax_ops._linalg.reference import Subset, Triangle, adjoint, hermitian, peak_mask, select
+from jax_ops._linalg.phases import keep_peaks_real
+from jax_ops._linalg.products import diagonal_mask, divide_by_gaps, matmul
+from jax_ops._linalg.reference import Subset, Triangle, adjoint, hermitian, select
 from jax_ops._primitive import Arrays, Implementation, Operator
 
 
@@ -65,32 +66,8 @@ def _tangents(all_w: Array, all_v: Array, a_dot: Array, subset: Subset) -> Array
     moved = matmul(a_dot, v)
     diagonal = select(diagonal_mask(all_v), subset)
     gaps = jnp.where(diagonal, 1, w[..., None, :] - all_w[..., :, None]).astype(v.dtype)
-    coupling = _divide_by_gaps(jnp.where(diagonal, 0, matmul(adjoint(all_v), moved)), gaps)
-    return [_rayleigh_quotients(v, moved), _keep_peaks_real(v, matmul(all_v, coupling))]
-
-
-def _keep_peaks_real(v: Array, v_dot: Array) -> Array:
-    """Adds to `v_dot` the turn of each column that the phase rule makes."""
-    if not jnp.iscomplexobj(v) or v.size == 0:
-        return v_dot
-    at_peak = peak_mask(v)
-    height, drift = (
-        jnp.sum(jnp.where(at_peak, x, 0), axis=-2, keepdims=True) for x in (v.real, v_dot.imag)
-    )
-    return v_dot - 1j * v * (drift / height).astype(v.dtype)
-
-
-def _divide_by_gaps(x: Array, gaps: Array) -> Array:
-    """x / gaps with 0 / 0 = 0, as a linear map whose transpose does the same.
-
-    So a pair of equal eigenvalues spoils a derivative only if their eigenvectors take part in it.
-    """
-    return lax.custom_linear_solve(
-        lambda y: gaps * y,
-        x,
-        solve=lambda _, y: y / jnp.where((y == 0) & (gaps == 0), 1, gaps),
-        symmetric=True,
-    )
+    coupling = divide_by_gaps(jnp.where(diagonal, 0, matmul(adjoint(all_v), moved)), gaps)
+    return [_rayleigh_quotients(v, moved), *keep_peaks_real([v], [matmul(all_v, coupling)])]
 
 
 decompose: Operator = Operator(

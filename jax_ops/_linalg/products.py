@@ -19,3 +19,16 @@ def matmul(x: Array, y: Array) -> Array:
 def diagonal_mask(matrices: Array) -> Array:
     """True on the diagonal, with the rank of `matrices`."""
     return lax.expand_dims(jnp.eye(matrices.shape[-1], dtype=bool), range(matrices.ndim - 2))
+
+
+def divide_by_gaps(x: Array, gaps: Array) -> Array:
+    """x / gaps with 0 / 0 = 0, as a linear map whose transpose does the same.
+
+    So a pair of equal values spoils a derivative only if their vectors take part in it.
+    """
+    return lax.custom_linear_solve(
+        lambda y: gaps * y,
+        x,
+        solve=lambda _, y: y / jnp.where((y == 0) & (gaps == 0), 1, gaps),
+        symmetric=True,
+    )

@@ -5,6 +5,8 @@ import enum
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_ops._linalg.phases import fix_phases
+
 # A half-open range of eigenpairs, in ascending order. None is all of them.
 type Subset = tuple[int, int] | None
 
@@ -30,35 +32,12 @@ def hermitian(a: Array, triangle: Triangle) -> Array:
     return strict + adjoint(strict) + jnp.triu(jnp.tril(a.real)).astype(a.dtype)
 
 
-def peak_mask(vectors: Array) -> Array:
-    """True at each column's largest component, the first on ties."""
-    peak = jnp.argmax(jnp.abs(vectors), axis=-2, keepdims=True)
-    return lax.broadcasted_iota(peak.dtype, vectors.shape, vectors.ndim - 2) == peak
-
-
-def fix_phases(vectors: Array) -> Array:
-    """Makes each column's largest component, the first on ties, real and positive."""
-    if vectors.size == 0:
-        return vectors
-    at_peak = peak_mask(vectors)
-    if not jnp.iscomplexobj(vectors):
-        is_negative = jnp.any(at_peak & (vectors < 0), axis=-2, keepdims=True)
-        return jnp.where(is_negative, -vectors, vectors)
-    peak = jnp.sum(jnp.where(at_peak, vectors, 0), axis=-2, keepdims=True)
-    height = abs(peak)
-    turned = vectors * lax.complex(peak.real / height, -peak.imag / height)
-    # Turning rounds the magnitudes, so the peak keeps a lead that outlasts that.
-    runner_up = jnp.max(jnp.where(at_peak, 0, abs(lax.stop_gradient(vectors))), -2, keepdims=True)
-    lead = jnp.maximum(runner_up * (1 + 4 * float(jnp.finfo(height.dtype).eps)) - height, 0)
-    return jnp.where(at_peak, (height + lax.stop_gradient(lead)).astype(turned.dtype), turned)
-
-
 def select(x: Array, subset: Subset) -> Array:
     """The subset of eigenvalues, or of eigenvectors."""
     return x if subset is None else x[..., slice(*subset)]
 
 
-def _power_of_two_near(x: Array) -> Array:
+def power_of_two_near(x: Array) -> Array:
     """It and its reciprocal are normal numbers, so scaling by either is exact."""
     info = jnp.finfo(x.dtype)
     rounded = lax.reduce_precision(x, exponent_bits=info.nexp, mantissa_bits=0)
@@ -73,7 +52,7 @@ def decompose(
     finite = jnp.isfinite(a).all()
     a = jnp.where(finite, a, 0)
     # Not every backend's solver guards its own sums of squares against overflow.
-    scale = _power_of_two_near(jnp.max(abs(a), initial=0))
+    scale = power_of_two_near(jnp.max(abs(a), initial=0))
     v, w = lax.linalg.eigh(a * (1 / scale).astype(a.dtype), symmetrize_input=False)
     w, v = select(w, subset) * scale, fix_phases(select(v, subset))
     results = (w, v) if vectors else (w,)

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops import _extension
-from jax_ops._linalg.api import as_matrices, eigh
+from jax_ops._linalg.api import eigh
+from jax_ops._linalg.arguments import as_matrices
 from jax_ops._linalg.grouping import padded_sizes
 from jax_ops._primitive import Arrays, Implementation, require_implementation
 from jax_ops._sharding import mesh_of

@@ -45,7 +45,7 @@ def test_export_with_a_symbolic_batch(case, shared):
 def test_export_for_several_platforms(case):
     operands = case.operands(3)
     program = exported(case, case.function, operands, platforms=("cpu", "cuda", "tpu"))
-    assert len(kernel_calls(program.mlir_module())) == 1 + case.has_cpu_kernel
+    assert len(kernel_calls(program.mlir_module())) == case.calls + case.has_cpu_kernel
     expected = in_float64(mapped(case.formula), *operands)
     assert_close(program.call(*operands), expected, case.tolerance)
 

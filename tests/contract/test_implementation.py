@@ -33,7 +33,7 @@ def _missing_extension(monkeypatch):
 @pytest.mark.cuda_build
 @pytest.mark.parametrize(("implementation", "calls"), [(None, 1), ("cuda", 1), ("xla", 0)])
 def test_choice_for_cuda(case, implementation, calls):
-    assert calls_on("cuda", using(implementation, case), case.operands()) == calls
+    assert calls_on("cuda", using(implementation, case), case.operands()) == calls * case.calls
 
 
 def test_choice_for_other_platforms(case):

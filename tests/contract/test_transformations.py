@@ -89,7 +89,7 @@ def test_nested_vmap(case, shared):
 def test_nested_vmap_is_one_custom_call_and_copies_no_operand(case, shared):
     function, operands = nested(case.function, shared), nested_operands(case, shared)
     stablehlo = lowered_for("cuda", function, *operands)
-    assert len(kernel_calls(stablehlo)) == 1
+    assert len(kernel_calls(stablehlo)) == case.calls
     assert "stablehlo.while" not in stablehlo
     (equation,) = operator_equations(jax.make_jaxpr(function)(*operands).jaxpr)
     # An operator may add tables of integers, empty stand-ins, and constants that nothing maps.

@@ -1,4 +1,4 @@
-"""eigh's cases in the contract suite."""
+"""Linear algebra's cases in the contract suite."""
 
 import jax.numpy as jnp
 
@@ -19,8 +19,31 @@ _ON_EIGH_KERNELS = {
     "targets": ["jax_ops_eigh"],
     "has_cpu_kernel": True,
 }
+_ON_SVD_KERNELS = {
+    "example": lambda rng: [matrices.with_singular_values(rng, 2 * _N, _N)],
+    "unfit": float32((8193, 8193)),
+    "unfit_cause": "8193.*end at 8192",
+    "targets": ["jax_ops_qr", "jax_ops_svd"],
+    "calls": 3,
+}
 
 CASES = [
+    Case(
+        "qr",
+        function=jax_ops.qr,
+        formula=jnp.linalg.qr,
+        example=lambda rng: [matrices.with_singular_values(rng, 2 * _N, _N)],
+        unfit=float32((16385, 16385)),
+        unfit_cause="16385.*end at 16384",
+        targets=["jax_ops_qr"],
+    ),
+    Case(
+        "svd",
+        function=lambda a, **options: jax_ops.svd(a, full_matrices=False, **options),
+        formula=plain.svd,
+        **_ON_SVD_KERNELS,
+    ),
+    Case("polar", function=jax_ops.polar, formula=plain.polar, **_ON_SVD_KERNELS),
     Case(
         "eigh",
         function=jax_ops.eigh,

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from benchmarks.linalg import rectangular
 from benchmarks.linalg.accuracy import errors
 from tests.checks import widened
 
@@ -15,6 +16,11 @@ def _residual_limit(n):
 
 def _frobenius_limit(n):
     return 80
+
+
+def _factor_limit(a):
+    size = max(a.shape[-2:])
+    return 2 * size if size >= 128 else max(8 * size, 128)
 
 
 def wrong_phases(v):
@@ -69,5 +75,27 @@ def assert_same_spectra(actual, expected, names=()):
     measures = {
         "largest difference": (distance(np.inf) / n, 2 * _residual_limit(n)),
         "norm of the difference": (distance(2), 2 * _frobenius_limit(n)),
+    }
+    _assert_within(measures, names)
+
+
+def assert_factors_accurate(a, factors, by_lapack, names=()):
+    """Checks a QR or an SVD against the limits, and against LAPACK's in the same precision."""
+    ours, theirs = (rectangular.errors(a, *map(np.asarray, x)) for x in (factors, by_lapack))
+    measures = {}
+    for name, scores, worst in zip(ours._fields, ours, np.max(theirs, axis=1), strict=True):
+        measures[name] = (scores, _factor_limit(a))
+        measures[f"{name} beside LAPACK's"] = (scores, 10 * max(worst, 1))
+    _assert_within(measures, names)
+
+
+def assert_singular_values(a, s, names=()):
+    s = np.asarray(s)
+    expected = np.linalg.svd(widened(a), compute_uv=False)
+    unit = np.finfo(s.dtype).eps * np.maximum(expected[:, 0], np.finfo(np.float64).tiny)
+    measures = {
+        "error": (abs(s - expected).max(-1) / unit, _factor_limit(a)),
+        "count of ascents": (np.sum(s[:, 1:] > s[:, :-1], axis=-1), 0),
+        "count of negatives": (np.sum(s < 0, axis=-1), 0),
     }
     _assert_within(measures, names)

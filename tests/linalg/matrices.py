@@ -35,3 +35,12 @@ def tolerance(n, dtype=np.float32):
     A backward error of some 30 eps is magnified by |A| / gap, which is 3n.
     """
     return 100 * n * float(np.finfo(dtype).eps)
+
+
+def with_singular_values(rng, m, n, dtype=np.float64, values=None):
+    """By default they lie between 1 and 3, at least 1 / min(m, n) apart."""
+    k, wide = min(m, n), np.promote_types(dtype, np.float64)
+    if values is None:
+        values = 1 + (2 * np.arange(k) + rng.uniform(size=k)) / k
+    u, v = (np.linalg.qr(gaussian(rng, (size, k), wide)).Q for size in (m, n))
+    return ((u * values) @ v.conj().T).astype(dtype)

@@ -1,4 +1,4 @@
-"""After `accelerate()`, JAX's own eigh runs on our kernels."""
+"""After `accelerate()`, JAX's own factorizations run on our kernels."""
 
 import functools
 
@@ -10,7 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 
 import jax_ops
 from jax_ops import _jax_internals
-from tests.checks import assert_close, assert_same_bits, kernel_calls, lowered_for
+from jax_ops._explain import report
+from tests.checks import assert_close, assert_same_bits, in_float64, kernel_calls, lowered_for
 from tests.linalg import matrices
 from tests.linalg.routes import every_dtype, on_gpu
 
@@ -145,3 +146,57 @@ def test_a_name_that_jax_has_moved_is_reported_and_changes_nothing(monkeypatch):
 def test_enabled_must_be_a_bool():
     with pytest.raises(TypeError, match="enabled is function, expected a bool"):
         jax_ops.accelerate(lambda: None)
+
+
+FACTOR_USES = {
+    "qr": jnp.linalg.qr,
+    "complete qr": functools.partial(jnp.linalg.qr, mode="complete"),
+    "scipy's qr": functools.partial(jax.scipy.linalg.qr, mode="r"),
+    "grad of qr": jax.grad(lambda a: jnp.sum(jnp.sin(jnp.linalg.qr(a).Q))),
+    "svdvals": jnp.linalg.svdvals,
+    "full svd": lambda a: abs(jnp.linalg.svd(a.T).U),
+    "pinv": jnp.linalg.pinv,
+    "lstsq": lambda a: jnp.linalg.lstsq(a, jnp.cos(a[:, 0]))[0],
+    "matrix_rank": lambda a: jnp.linalg.matrix_rank(jnp.hstack([a, a[:, :3]])),
+    "grad of a norm": jax.grad(functools.partial(jnp.linalg.matrix_norm, ord="nuc")),
+}
+
+
+@pytest.mark.cuda_build
+@pytest.mark.parametrize("use", FACTOR_USES)
+def test_reaches_qr_and_svd_on_cuda_alone(use):
+    def texts():
+        return [lowered_for(x, FACTOR_USES[use], np.ones((90, 70))) for x in ("cuda", "cpu")]
+
+    before = texts()
+    with jax_ops.accelerate():
+        on_cuda, on_cpu = texts()
+    assert kernel_calls(on_cuda)
+    assert "cusolver" not in on_cuda
+    assert on_cpu == before[1]
+    assert texts() == before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("use", FACTOR_USES)
+def test_uses_of_qr_and_svd_give_the_same_answer(rng, use):
+    a = matrices.with_singular_values(rng, 90, 70, np.float32)
+    expected = in_float64(FACTOR_USES[use], a)
+    with jax_ops.accelerate(), jax.default_matmul_precision("highest"):
+        assert_close(FACTOR_USES[use](a), expected, matrices.tolerance(70))
+
+
+@pytest.mark.cuda_build
+def test_explain_says_why_qr_or_svd_is_left_to_jax():
+    def program(a):
+        named = jax.lax.linalg.svd(a, algorithm=jax.lax.linalg.SvdAlgorithm.JACOBI)
+        return jnp.linalg.qr(a), jnp.linalg.pinv(a), jax.lax.linalg.qr(a, pivoting=True), named
+
+    with jax_ops.accelerate():
+        calls = report(jax.make_jaxpr(program)(np.eye(3)).jaxpr, "cuda").calls
+    assert {(x.name.removeprefix("jax.lax.linalg."), x.route, x.reason) for x in calls} == {
+        ("qr", "CUDA kernel", ""),
+        ("svd", "CUDA kernel", ""),
+        ("qr", "JAX's solver", "the call asks for pivoting"),
+        ("svd", "JAX's solver", "the call names the algorithm JACOBI"),
+    }

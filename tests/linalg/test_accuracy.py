@@ -12,7 +12,7 @@ from tests.linalg.routes import every_dtype, kernel_sizes
 
 TINY = range(1, 9)
 SMALL = (9, 15, 16, 17, 31, 32)
-LARGER = (33, 63, 64, 65, 97, 127, 128, 129, 176, 255, 256, 257, 352, 511, 512, 513, 1024, 1025)
+LARGER = (33, 48, 49, 64, 65, 97, 127, 128, 129, 176, 255, 256, 257, 352, 511, 512, 513, 1024, 1025)
 HARDEST = ["dense", "graded 12", "clustered", "one large", "glued wilkinson"]
 
 

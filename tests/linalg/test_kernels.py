@@ -68,7 +68,7 @@ def test_eigvalsh_asks_for_no_eigenvectors():
 
 @pytest.mark.cuda_build
 @pytest.mark.parametrize("function", [jax_ops.eigh, jax_ops.eigvalsh])
-@pytest.mark.parametrize("n", [3, 64, 65, 512, 4096])
+@pytest.mark.parametrize("n", [3, 48, 49, 512, 4096])
 @every_dtype
 def test_workspace_is_bounded_for_any_batch(function, n, dtype):
     assert workspace_bytes(function, 10**7, n, dtype) <= WORKSPACE_LIMIT

@@ -44,7 +44,7 @@ def assert_plan_is_right(a, legs):
 @pytest.mark.gpu
 @every_dtype
 @this_and_every_card
-@pytest.mark.parametrize("link", plans.LINKS)
+@pytest.mark.parametrize("link", [x for x in plans.LINKS if x != "woven"])
 def test_each_link_from_start_to_end(link, card, dtype):
     """Its smallest team, whose tiles overflow the chip, its largest, and one between."""
     n = lines(dtype, 13 if link == "alone" else 19)
@@ -56,6 +56,23 @@ def test_each_link_from_start_to_end(link, card, dtype):
         legs.sort(key=lambda leg: (leg.team, leg.warps))
         for index in {0, len(legs) // 2, len(legs) - 1}:
             assert_plan_is_right(a, [legs[index]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [49, 64, 65, 97, 128, 131, 192, 255, 258, 321, 384, 390])
+def test_woven_legs_alone_and_between_others(rng, n):
+    a, planner = families.one_of_each(FAMILIES, n), solvers_for("float32").planner(len(FAMILIES))
+    for leg in planner.legs(n):
+        if leg.link.name == "woven":
+            assert_plan_is_right(a, [leg])
+    for order in (["woven", "alone"], ["alone", "woven"]):
+        wanted = itertools.cycle(order)
+
+        def choose(legs, wanted=wanted):
+            link = next(wanted)
+            return rng.choice([leg for leg in legs if leg.link.name == link] or legs[:1])
+
+        assert_plan_is_right(a, plans.random_plan(rng, planner, n, 3, choose))
 
 
 @pytest.mark.gpu

@@ -6,33 +6,13 @@
 
 #include "common/device.h"
 #include "linalg/eigh/stages.h"
+#include "linalg/parts.h"
 
 namespace jax_ops::linalg::eigh {
 namespace {
 
-constexpr size_t kMaxWorkspaceBytes = size_t{3} << 29;
-constexpr int64_t kMaxPart = 65535;  // A matrix's number is a block's y or z.
-
 // Beyond this, Jacobi's extra work outweighs its shorter chain of steps.
 constexpr int kFewPerMultiprocessor = 3;
-
-template <typename T>
-size_t Measure(int batch, int n, int vectors) {
-  Arena arena(nullptr, batch);
-  Workspace<T>{arena, n, vectors};
-  return arena.bytes();
-}
-
-// The most matrices, up to `batch`, that fit in `bytes`, and at least one.
-template <typename T>
-int Capacity(size_t bytes, int64_t batch, int n, int vectors) {
-  int fits = 1, too_many = std::min(batch, kMaxPart) + 1;
-  while (fits + 1 < too_many) {
-    const int middle = (fits + too_many) / 2;
-    (Measure<T>(middle, n, vectors) <= bytes ? fits : too_many) = middle;
-  }
-  return fits;
-}
 
 template <typename T>
 cudaError_t SolvePart(const Problem<T>& problem, std::byte* buffer, cudaStream_t stream) {
@@ -73,10 +53,8 @@ cudaError_t SolvePart(const Problem<T>& problem, std::byte* buffer, cudaStream_t
 template <typename T>
 cudaError_t SolveLarge(const Problem<T>& problem, std::span<std::byte> workspace,
                        const DeviceLimits& device, cudaStream_t stream) {
-  int part =
-      Capacity<T>(workspace.size(), problem.batch, problem.n, problem.vectors ? problem.count : 0);
-  // Parts that fill the device a whole number of times leave less of it idle.
-  if (part < problem.batch && part > device.multiprocessors) part -= part % device.multiprocessors;
+  const int part = PartSize<Workspace<T>>(workspace.size(), problem.batch, device.multiprocessors,
+                                          problem.n, problem.vectors ? problem.count : 0);
   for (int64_t first = 0; first < problem.batch; first += part) {
     JAX_OPS_CUDA_TRY(SolvePart(problem.Slice(first, part), workspace.data(), stream));
   }
@@ -88,7 +66,7 @@ cudaError_t SolveLarge(const Problem<T>& problem, std::span<std::byte> workspace
 template <typename T>
 size_t WorkspaceBytes(int64_t batch, int n, int vectors) {
   if (batch == 0 || n <= Traits<T>::kSmallLimit) return 0;
-  return Measure<T>(Capacity<T>(kMaxWorkspaceBytes, batch, n, vectors), n, vectors);
+  return BoundedBytes<Workspace<T>>(batch, n, vectors);
 }
 
 template <typename T>

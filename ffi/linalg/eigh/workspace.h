@@ -45,8 +45,8 @@ struct Workspace {
       return;
     }
     const int real_square = n * stride / kParts<T>;
-    arena.Carve(std::max({tiles, real_square, householder::BackTransform<T>::ScratchLength(n)}),
-                spare);
+    const int scratch = householder::BackTransform<T>::ScratchLength(n);
+    arena.Carve(RoundUp(std::max({tiles, real_square, scratch}), 32), spare);
     arena.Carve(householder::Panels<T>{n}.Entries(), reflectors);
     arena.Carve(std::max(real_square, wanted_vectors * stride), vectors);
     records = {arena, n};

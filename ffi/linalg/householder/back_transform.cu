@@ -6,6 +6,7 @@
 #include "linalg/householder/back_transform.h"
 
 #include "common/quad.cuh"
+#include "linalg/householder/strips.h"
 #include "linalg/product.cuh"
 
 namespace jax_ops::linalg::householder {
@@ -191,8 +192,20 @@ Turn<T> PlanTurn(const BackTransform<T>& job, int panel, const DeviceLimits& dev
 }  // namespace back_transform
 
 template <typename T>
+int BackTransform<T>::ScratchLength(int n) {
+  const Panels<T> panels{n};
+  const int own = panels.Entries() + panels.Count() * panels.GramSide() * panels.GramSide();
+  return std::is_same_v<T, float> ? std::max(own, strips::ScratchLength(n)) : own;
+}
+
+template <typename T>
 cudaError_t BackTransform<T>::Run(cudaStream_t stream) const {
   using namespace back_transform;
+  DeviceLimits device;
+  JAX_OPS_CUDA_TRY(ReadCurrentLimits(device));
+  if constexpr (std::is_same_v<T, float>) {
+    if (strips::Suits(*this, device)) return strips::Run(*this, device, stream);
+  }
   const Panels<T> panels{n};
   const int all = panels.Count(), side = RoundUp(panels.GramSide(), kStrip);
   JAX_OPS_CUDA_TRY(Launch(ClearCorners<T>, {dim3(1, all, batch), kClearThreads}, stream, *this));
@@ -202,8 +215,6 @@ cudaError_t BackTransform<T>::Run(cudaStream_t stream) const {
   JAX_OPS_CUDA_TRY(Launch(InvertGram<T>, invert, stream, *this));
   JAX_OPS_CUDA_TRY(
       LaunchProducts<Weigh<T>>(*this, side, kParts<T> * RowStride(n), all, batch, stream));
-  DeviceLimits device;
-  JAX_OPS_CUDA_TRY(ReadCurrentLimits(device));
   for (int panel = 0; panel < all; ++panel) {
     const Turn<T> turn = PlanTurn(*this, panel, device);
     const int rows = kParts<T> * panels.Rows(panel), width = kParts<T> * panels.Width(panel);

@@ -25,10 +25,7 @@ struct BackTransform {
   Batched<T> scratch;
   std::span<T> partial_sums;  // Lets a small batch's products be split over more blocks.
 
-  static int ScratchLength(int n) {
-    const Panels<T> panels{n};
-    return panels.Entries() + panels.Count() * panels.GramSide() * panels.GramSide();
-  }
+  static int ScratchLength(int n);
 
   static int64_t PartialSumsLength(int batch, int n) {
     constexpr int64_t kEnoughToFillTheDevice = 512 * 64 * 64 / kParts<T>;

@@ -36,6 +36,14 @@ enum Term {
   kRound,
   kRoundLines,
   kRoundBusyTiles,
+  // For each step of a woven leg, and then each round. The entries are those of a thread.
+  kWovenStep,
+  kWovenBusyStep,
+  kWovenEntries,
+  kWovenBusyEntries,
+  kWovenBusyStored,
+  kWovenRound,
+  kWovenRoundEntries,
   kTermCount
 };
 
@@ -47,9 +55,9 @@ template <typename T>
 inline constexpr Terms kCosts{};
 
 template <>
-inline constexpr Terms kCosts<float>{598,   151,  99.9, 23.4, 87.5, 5.66, 125, 209, 25.6,
-                                     147,   706,  12.3, 555,  560,  209,  478, 0,   528,
-                                     0.902, 8270, 140,  0,    5190, 400,  0};
+inline constexpr Terms kCosts<float>{506,  168, 110, 22.6, 84.5, 4.17, 132,  327,  30.3, 80.1, 969,
+                                     17.1, 342, 462, 306,  573,  1.12, 369,  0,    8090, 142,  0,
+                                     4160, 242, 0,   221,  169,  5.41, 6.46, 6.69, 3740, 182};
 template <>
 inline constexpr Terms kCosts<double>{751,  132,  51.6, 12,   85.5, 4.32, 0,   110,  26,
                                       289,  962,  14.4, 1030, 428,  0,    605, 1.02, 673,

@@ -37,6 +37,8 @@ struct StreamedLegs {
   static int WorkspaceLength(int n);
 };
 
+cudaError_t RunWovenLeg(const Reduction<float>& job, const Leg& leg, cudaStream_t stream);
+
 // The `count` matrices from the `first`.
 template <typename T>
 Reduction<T> Part(Reduction<T> job, int first, int count) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "linalg/householder/reduction/shares.h"
+#include "linalg/householder/reduction/weave.h"
 
 namespace jax_ops::linalg::reduction {
 
@@ -25,8 +26,9 @@ inline constexpr int kMaxClasses = 16;
 inline constexpr int kMaxDirectTeam = 4;
 
 // How the blocks of a team add up their parts of a vector. Each has a file of its name. A streamed
-// leg leaves the matrix in global memory, and can only be the first.
-enum class Link { kAlone, kCluster, kMailbox, kLattice, kStreamed };
+// leg leaves the matrix in global memory, and can only be the first. A woven one is a single
+// block with a layout of its own.
+enum class Link { kAlone, kWoven, kCluster, kMailbox, kLattice, kStreamed };
 
 struct Leg {
   Link link;
@@ -41,6 +43,7 @@ struct Leg {
   int shared_tiles;   // For each block. Tiles that fit nowhere on chip stay in global memory.
 
   bool UsesMail() const { return link == Link::kMailbox || link == Link::kLattice; }
+  Weave AsWeave() const { return {warps == kMaxWarps ? 16 : 8}; }
 
   // The most that a block has of a matrix of `left` lines.
   int BlockLines(int left) const { return classes ? Crossed(0, classes).Lines(left) : left; }
@@ -53,6 +56,7 @@ struct Leg {
 struct Format {
   int tile_side, register_tiles;
   int run_bytes, vector_runs_bytes, scalars_bytes;
+  bool can_weave;
 
   int TileBytes() const { return tile_side * kLineRuns * run_bytes; }
 };

@@ -12,8 +12,28 @@ namespace {
 constexpr int kReservedSharedBytes = 1024;  // By the driver, for each block.
 constexpr int kLanes = 32;
 
+bool ArrangeWoven(const Planner& planner, Leg& leg) {
+  const Weave weave = leg.AsWeave();
+  const DeviceLimits& device = planner.device;
+  const int bytes = weave.SharedBytes(leg.size);
+  if (weave.Bands(leg.size) > Weave::kMostBands || bytes > device.shared_per_block) return false;
+  leg.resident = std::min({weave.MostResident(weave.KernelBands(leg.size)),
+                           device.shared_per_multiprocessor / (bytes + kReservedSharedBytes),
+                           CeilDiv(planner.batch, device.multiprocessors)});
+  leg.rounds = CeilDiv(planner.batch, leg.resident * device.multiprocessors);
+  leg.teams = CeilDiv(planner.batch, leg.rounds);
+  return true;
+}
+
+// Of a thread, when `size` rows are left.
+float WovenEntries(const Leg& leg, float size) {
+  const float rows = size / leg.AsWeave().side + 0.5f;
+  return rows * (rows + 1) / 2;
+}
+
 // Fills in what follows from the leg's shape, and says whether it fits.
 bool Arrange(const Planner& planner, Leg& leg) {
+  if (leg.link == Link::kWoven) return ArrangeWoven(planner, leg);
   const auto& [format, costs, device, batch] = planner;
   const int most = kMaxWarps / leg.warps;
   leg.resident = std::min(most, CeilDiv(batch * leg.team, device.multiprocessors));
@@ -42,6 +62,15 @@ Terms LineTerms(const Planner& planner, const Leg& leg, int left) {
   if (leg.link == Link::kStreamed) {
     add(kStreamedStep, 1);
     add(kStreamedTiles, static_cast<float>(TileCount(left)) / planner.device.multiprocessors);
+    return terms;
+  }
+  if (leg.link == Link::kWoven) {
+    const float held = WovenEntries(leg, Weave::kHeldBands * leg.AsWeave().BandRows());
+    const float entries = WovenEntries(leg, (left - 0.5f) * format.tile_side);
+    const float busy = static_cast<float>(leg.resident * leg.warps) / kMaxWarps;
+    add(kWovenStep, 1), add(kWovenBusyStep, busy);
+    add(kWovenEntries, entries), add(kWovenBusyEntries, busy * entries);
+    add(kWovenBusyStored, busy * std::max(entries - held, 0.0f));
     return terms;
   }
   const int tiles = leg.BlockTiles(left), lines = leg.BlockLines(left);
@@ -73,6 +102,11 @@ Terms StartTerms(const Leg& leg) {
   Terms terms{};
   if (leg.link == Link::kStreamed) return terms;
   terms[kLaunch] = leg.UsesMail() ? leg.rounds : 1;
+  if (leg.link == Link::kWoven) {
+    terms[kWovenRound] = leg.rounds;
+    terms[kWovenRoundEntries] = leg.rounds * WovenEntries(leg, leg.size);
+    return terms;
+  }
   terms[kRound] = leg.rounds;
   terms[kRoundLines] = leg.rounds * leg.BlockLines(leg.lines);
   terms[kRoundBusyTiles] = leg.rounds * leg.resident * leg.BlockTiles(leg.lines);
@@ -95,7 +129,8 @@ std::vector<Leg> Contenders(const Planner& planner, int size) {
   for (const Leg& leg : planner.Legs(size)) {
     // The costs take it that the tiles in global memory are few enough to stay in L2.
     const int on_chip = leg.warps * planner.format.register_tiles + leg.shared_tiles;
-    if (leg.link != Link::kStreamed && 2 * leg.BlockTiles(leg.lines) > 3 * on_chip) continue;
+    const bool has_tiles = leg.link != Link::kStreamed && leg.link != Link::kWoven;
+    if (has_tiles && 2 * leg.BlockTiles(leg.lines) > 3 * on_chip) continue;
     const float time = Time(planner, LineTerms(planner, leg, leg.lines));
     auto& best = fastest.try_emplace({leg.link, leg.warps}, time, leg).first->second;
     if (time < best.first) best = {time, leg};
@@ -117,6 +152,7 @@ std::vector<Leg> Planner::Legs(int size) const {
     if (suits && Arrange(*this, leg)) legs.push_back(leg);
   };
   for (int warps = 1; warps <= kMaxWarps; warps *= 2) offer(Link::kAlone, 1, warps);
+  if (format.can_weave) offer(Link::kWoven, 1, 2), offer(Link::kWoven, 1, kMaxWarps);
   for (int resident = 1; resident <= 2; ++resident) {
     const int warps = kMaxWarps / resident;
     for (int team = 2; team <= kMaxCluster; ++team) offer(Link::kCluster, team, warps);

@@ -46,8 +46,9 @@ struct alignas(16) StepScalars {
 };
 
 template <typename T>
-inline constexpr Format kFormat{kTileSide<T>, Traits<T>::kRegisterTiles, sizeof(Run<T>),
-                                sizeof(VectorRuns<T>), sizeof(StepScalars<T>)};
+inline constexpr Format kFormat{kTileSide<T>,           Traits<T>::kRegisterTiles,
+                                sizeof(Run<T>),         sizeof(VectorRuns<T>),
+                                sizeof(StepScalars<T>), std::is_same_v<T, float>};
 
 template <typename T>
 struct SharedMemory {
