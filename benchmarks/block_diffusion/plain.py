@@ -1,6 +1,7 @@
 """The peers: each operator written for speed in plain `jax.numpy`, with no ragged lengths."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -100,12 +101,55 @@ def expert_coreset(logits: Array, top_k: int, top_p: float) -> Array:
     return jnp.where(before < top_p * jnp.sum(mass, -1, keepdims=True), logits, -1e30)
 
 
-def moe(x: Array, logits: Array, gate: Array, up: Array, down: Array, top_k: int) -> Array:
-    """Runs all experts, which at these sizes is faster than `lax.ragged_dot`."""
+def _routing(logits: Array, top_k: int, dtype: Any) -> Array:
+    """`[E, B, T]`: each expert's weight in each row."""
     values, best = lax.top_k(logits, top_k)
-    weights = _scattered(softmax(values.astype(jnp.float32)), best, len(gate)).astype(x.dtype)
+    weights = _scattered(softmax(values.astype(jnp.float32)), best, logits.shape[-1])
+    return jnp.moveaxis(weights.astype(dtype), -1, 0)
+
+
+def _mix(x: Array, shares: Array, gate: Array, up: Array, down: Array) -> Array:
     hidden = silu(einsum("btd,edi->ebti", x, gate)) * einsum("btd,edi->ebti", x, up)
-    return einsum("ebti,eid->btd", hidden * jnp.moveaxis(weights, -1, 0)[..., None], down)
+    return einsum("ebti,eid->btd", hidden * shares[..., None], down)
+
+
+def _moe_of_all(x: Array, logits: Array, *weights: Array, top_k: int, taken: int) -> Array:
+    return _mix(x, _routing(logits, top_k, x.dtype), *weights)
+
+
+def _moe_gathered(x: Array, logits: Array, *weights: Array, top_k: int, taken: int) -> Array:
+    shares = _routing(logits, top_k, x.dtype)
+    _, chosen = lax.top_k(shares.max((1, 2)), taken)
+    return _mix(x, shares[chosen], *(w[chosen] for w in weights))
+
+
+def _moe_sliced(x: Array, logits: Array, *weights: Array, top_k: int, taken: int) -> Array:
+    shares = _routing(logits, top_k, x.dtype)
+
+    def add(y: Array, expert: Array) -> tuple[Array, None]:
+        own = (lax.dynamic_slice_in_dim(w, expert, 1) for w in (shares, *weights))
+        return y + _mix(x, *own).astype(y.dtype), None
+
+    _, chosen = lax.top_k(shares.max((1, 2)), taken)
+    return lax.scan(add, jnp.zeros(x.shape, jnp.float32), chosen)[0].astype(x.dtype)
+
+
+def _moe_ragged(x: Array, logits: Array, *weights: Array, top_k: int, taken: int) -> Array:
+    values, best = lax.top_k(logits, top_k)
+    order, sizes = jnp.argsort(best.ravel()), jnp.bincount(best.ravel(), length=logits.shape[-1])
+    rows, (gate, up, down) = lax.collapse(x, 0, 2)[order // top_k], weights
+    hidden = silu(lax.ragged_dot(rows, gate, sizes)) * lax.ragged_dot(rows, up, sizes)
+    outputs = lax.ragged_dot(hidden, down, sizes)[jnp.argsort(order)].reshape(*best.shape, -1)
+    return jnp.sum(softmax(values.astype(jnp.float32))[..., None] * outputs, 2).astype(x.dtype)
+
+
+# Each is told how many experts are `taken`, which a real program would have to bound.
+MOES: dict[str, Callable[..., Array]] = {
+    "all experts": _moe_of_all,
+    "gathered": _moe_gathered,
+    "sliced": _moe_sliced,
+    "ragged_dot": _moe_ragged,
+}
 
 
 def pick(
@@ -134,7 +178,9 @@ def pick(
     return jnp.argmax(scores, -1), 1 / jnp.sum(jnp.exp(scores - scores.max(-1, keepdims=True)), -1)
 
 
-def preview_layer(layer: Any, state: DeltaState, x: Array, *, top_p: float) -> Array:
+def preview_layer(
+    layer: Any, state: DeltaState, x: Array, *, top_p: float, moe: Callable[..., Array]
+) -> Array:
     """A Gated DeltaNet layer of the model, with this file's operators in place of ours."""
     mixer, experts, h = layer.mixer, layer.experts, layer.mixer_norm(x)
     z = mixer.z(h).reshape(*x.shape[:2], len(state.memory[0]), -1)
@@ -144,4 +190,4 @@ def preview_layer(layer: Any, state: DeltaState, x: Array, *, top_p: float) -> A
     h = layer.experts_norm(x)
     logits = expert_coreset(experts.router(h), experts.top_k, top_p)
     weights = experts.gate[...], experts.up[...], experts.down[...]
-    return x + moe(h, logits, *weights, experts.top_k) + experts.shared(h)
+    return x + moe(h, logits, *weights, top_k=experts.top_k) + experts.shared(h)

@@ -1,4 +1,4 @@
-"""The rows of the table: an operator, its peer, their arguments, and the bytes that must move."""
+"""The rows of the table: an operator, its peers, their arguments, and the bytes that must move."""
 
 import dataclasses
 import functools
@@ -36,7 +36,7 @@ class Row:
     """`unread_bytes` of the arguments are weights of experts that no row takes."""
 
     ours: Callable[..., Any]
-    peer: Callable[..., Any]
+    peers: dict[str, Callable[..., Any]]
     arguments: tuple[Any, ...]
     unread_bytes: int = 0
 
@@ -67,14 +67,18 @@ def _delta(sizes: Sizes, batch: int, rows: int, *, previews: bool) -> Row:
     params = DeltaParams(normal(channels, TAPS, scale=0.5), normal(nv) - 2, normal(nv), normal(d))
     if previews:
         own = PreviewParams(normal(channels, TAPS - 1, scale=0.5), *(normal(nv) for _ in range(3)))
-        return Row(block_diffusion.preview, plain.preview, (state, *inputs, params, own))
+        return Row(block_diffusion.preview, {"plain": plain.preview}, (state, *inputs, params, own))
     b = normal(batch, rows, nv)
-    return Row(block_diffusion.commit, plain.commit, (state, *inputs, b, params))
+    return Row(block_diffusion.commit, {"plain": plain.commit}, (state, *inputs, b, params))
 
 
-def _with_options(name: str, arguments: tuple[Any, ...], unread: int = 0, **options: Any) -> Row:
+def _with_options(name: str, arguments: tuple[Any, ...], **options: Any) -> Row:
     ours, peer = (functools.partial(getattr(x, name), **options) for x in (block_diffusion, plain))
-    return Row(ours, peer, arguments, unread)
+    return Row(ours, {"plain": peer}, arguments)
+
+
+def _moes(taken: int) -> dict[str, Callable[..., Array]]:
+    return {name: functools.partial(f, top_k=TOP_K, taken=taken) for name, f in plain.MOES.items()}
 
 
 def _coreset(sizes: Sizes) -> Row:
@@ -89,9 +93,11 @@ def _moe(sizes: Sizes, batch: int) -> Row:
     logits = jnp.where(inside, random.normal(batch, BLOCK, experts), -1e30)
     shapes = [(sizes.width, sizes.hidden)] * 2 + [(sizes.hidden, sizes.width)]
     weights = [random.weights(experts, *shape, dtype=dtype) for shape in shapes]
-    unread = sum(w.nbytes for w in weights) // experts * int(np.sum(~inside.any(0)))
+    taken = int(np.sum(inside.any(0)))
+    unread = sum(w.nbytes for w in weights) // experts * (experts - taken)
     x = random.normal(batch, BLOCK, sizes.width, dtype=dtype)
-    return _with_options("moe", (x, logits, *weights), unread, top_k=TOP_K)
+    ours = functools.partial(block_diffusion.moe, top_k=TOP_K)
+    return Row(ours, _moes(taken), (x, logits, *weights), unread)
 
 
 def _pick(sizes: Sizes) -> Row:
@@ -142,11 +148,15 @@ def _preview_layer(sizes: Sizes) -> Row:
         return jnp.sum(block_diffusion.expert_coreset(logits, TOP_K, TOP_P)[0, 0] < -1e29)
 
     expert_bytes = 3 * layer.experts.gate[...].nbytes // sizes.experts
+    dropped = int(dropped_experts(layer, state, x))
     return Row(
         ours=lambda layer, state, x: layer(state, x, run)[1],
-        peer=functools.partial(plain.preview_layer, top_p=TOP_P),
+        peers={
+            name: functools.partial(plain.preview_layer, top_p=TOP_P, moe=moe)
+            for name, moe in _moes(sizes.experts - dropped).items()
+        },
         arguments=(layer, state, x),
-        unread_bytes=expert_bytes * int(dropped_experts(layer, state, x)),
+        unread_bytes=expert_bytes * dropped,
     )
 
 

@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import itertools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from jax import Array
 from benchmarks import machine, timing
 from benchmarks.block_diffusion.rows import random_weights
 from benchmarks.markdown import Table
+from benchmarks.threads import parallel_map
 from jax_ops.block_diffusion import expert_coreset
 from jax_ops.nn import BlockDiffusionConfig, BlockDiffusionModel, BlockDiffusionState
 
@@ -55,7 +58,6 @@ def _pass(
     return model.preview(state, ids, top_p=TOP_P, **keywords)
 
 
-@functools.partial(jax.jit, static_argnames="commits")
 def _experts_taken(
     model: BlockDiffusionModel, state: BlockDiffusionState, ids: Array, commits: bool
 ) -> Array:
@@ -87,38 +89,59 @@ def touched_bytes(model: BlockDiffusionModel, taken: np.ndarray, commits: bool) 
     return total
 
 
-def measure(model: BlockDiffusionModel, batch: int, seconds: float) -> list[dict[str, Any]]:
-    ids = np.random.default_rng(0).integers(model.config.vocab_size, size=(batch, PROMPT + BLOCK))
-    prompt, block = jnp.asarray(ids[:, :PROMPT]), jnp.asarray(ids[:, PROMPT:])
-    state = jax.jit(lambda m: m.commit(m.empty_state(batch, ids.shape[1]), prompt))(model)
-    rows = []
-    for name, commits in (("preview", False), ("commit", True)):
+def measure(
+    model: BlockDiffusionModel, batches: Sequence[int], seconds: float
+) -> list[dict[str, Any]]:
+    def empty_state(batch: int) -> BlockDiffusionState:
+        return model.empty_state(batch, PROMPT + BLOCK)
+
+    # Flattening a model takes milliseconds, which generate's loop pays only once.
+    weights, structure = jax.tree.flatten(model)
+
+    def compile_job(job: tuple[Any, int, bool]) -> tuple[Any, float]:
+        function, batch, commits = job
+        types = jax.eval_shape(lambda: (empty_state(batch), jnp.zeros((batch, BLOCK), jnp.int32)))
         start = time.perf_counter()
-        lowered = jax.jit(functools.partial(_pass, commits=commits)).lower(model, state, block)
-        program, compile_s = lowered.compile(), time.perf_counter() - start
-        taken = np.asarray(_experts_taken(model, state, block, commits))
-        rows.append(
-            {
-                "pass": name,
-                "batch": batch,
-                "experts": float(taken.mean()),
-                "ms": timing.wall_ms(program, model, state, block, seconds=seconds),
-                "floor_ms": machine.floor_us(touched_bytes(model, taken, commits)) / 1e3,
-                "compile_s": compile_s,
-            }
+        program = jax.jit(
+            lambda x, *rest: function(jax.tree.unflatten(structure, x), *rest, commits=commits)
         )
+        return program.lower(weights, *types).compile(), time.perf_counter() - start
+
+    # All compile at once, so each takes longer than it would alone.
+    jobs = list(itertools.product((_pass, _experts_taken), batches, (False, True)))
+    programs = dict(zip(jobs, parallel_map(compile_job, jobs), strict=True))
+    rows = []
+    for batch in batches:
+        shape = (PROMPT // BLOCK + 1, batch, BLOCK)
+        ids = np.random.default_rng(0).integers(model.config.vocab_size, size=shape, dtype=np.int32)
+        *prompt, block = map(jax.device_put, ids)
+        state = empty_state(batch)
+        for part in prompt:
+            state = programs[_pass, batch, True][0](weights, state, part)
+        for name, commits in (("preview", False), ("commit", True)):
+            program, compile_s = programs[_pass, batch, commits]
+            taken = np.asarray(programs[_experts_taken, batch, commits][0](weights, state, block))
+            rows.append(
+                {
+                    "pass": name,
+                    "batch": batch,
+                    "experts": float(taken.mean()),
+                    "ms": timing.wall_ms(program, weights, state, block, seconds=seconds),
+                    "floor_ms": machine.floor_us(touched_bytes(model, taken, commits)) / 1e3,
+                    "compile_s": compile_s,
+                }
+            )
     return rows
 
 
 def run(_: argparse.Namespace) -> dict[str, Any]:
     machine.require_gpu("clover")
-    model, rows = random_model(CLOVER), []
+    rows = measure(random_model(CLOVER), (1, 8), seconds=0.3)
+    print("\nWall time of a pass over one block, beside that of reading the weights it touches.")
     columns = ("pass", "batch", "experts a layer", "ms", "floor, ms", "ratio", "compile, s")
     table = Table({name: max(len(name), 7) for name in columns})
-    for batch in (1, 8):
-        for row in measure(model, batch, seconds=1):
-            ms, floor_ms = row["ms"], row["floor_ms"]
-            figures = (row["experts"], ms, floor_ms, ms / floor_ms, row["compile_s"])
-            table.add(row["pass"], batch, *(f"{x:.2f}" for x in figures))
-            rows.append(row)
+    for row in rows:
+        ms, floor_ms = row["ms"], row["floor_ms"]
+        figures = (row["experts"], ms, floor_ms, ms / floor_ms, row["compile_s"])
+        table.add(row["pass"], row["batch"], *(f"{x:.2f}" for x in figures))
     return {"rows": rows}

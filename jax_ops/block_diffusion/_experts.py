@@ -1,12 +1,14 @@
 """The choice of a block's experts, and their grouped products."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ops._primitive import Implementation, Operator
-from jax_ops.block_diffusion import _kernels, _reference
+from jax_ops._primitive import Implementation, Operator, Options
+from jax_ops.block_diffusion import _grouped, _kernels, _reference
 from jax_ops.block_diffusion._arguments import Arrays, static_int32, static_number, widest
 
 _coreset = Operator(
@@ -16,11 +18,19 @@ _coreset = Operator(
     reference=_reference.expert_coreset,
     kernels=_kernels.CORESET,
 )
-_moe = Operator(
+
+
+class _Moe(Operator):
+    def _batched_reference(self, operands: Sequence[Array], options: Options) -> Sequence[Array]:
+        each = super()._batched_reference
+        return [_grouped.with_examples_joined(lambda *xs: each(xs, options), *operands)]
+
+
+_moe = _Moe(
     "moe",
     core_ranks=[2, 2, 3, 3, 3],
     results=lambda x, *_, top_k: [x],
-    reference=_reference.moe,
+    reference=_grouped.moe,
     kernels=_kernels.MOE,
 )
 
@@ -37,7 +47,7 @@ def expert_coreset(
 
     An expert's mass is the sum of its softmax probabilities in the rows that have it among their
     `top_k`. The expert of most mass stays, and so does each whose predecessors hold less than
-    `top_p` of the total. Ties go to the lower index.
+    `top_p` of the total. Ties go to the lower index. A row whose softmax is NaN keeps every expert.
 
     Args:
         logits: `[B, T, E]`, the router's.

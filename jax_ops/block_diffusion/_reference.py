@@ -103,7 +103,8 @@ def expert_coreset(logits: Array, length: Array, *, top_k: int, top_p: float) ->
     before, total = jnp.sum(jnp.where(is_ahead, mass[None], 0), 1), jnp.sum(mass)
     # An expert of no mass has the whole total before it, however the sums round.
     is_needed = jnp.where(total > 0, (mass > 0) & (before < top_p * total), top_p > 0)
-    return [jnp.where((is_needed | ~jnp.any(is_ahead, 1))[None], logits, _DROPPED)]
+    is_kept = is_needed | ~jnp.any(is_ahead, 1) | jnp.isnan(total)
+    return [jnp.where(is_kept[None], logits, _DROPPED)]
 
 
 def routing(logits: Array, top_k: int) -> tuple[Array, Array]:

@@ -7,6 +7,9 @@
 //   o = s Q S + mix delta,       mix = d * tril(Q K^T),
 //
 // and * multiplies entry by entry. Only the products with S have to wait for earlier chunks.
+//
+// A zero above the diagonal would not hide a later row's NaN. So `solve` is kept finite, and a bad
+// value shows only in v - s K S, from where the scan passes it to its own row and the later ones.
 
 #pragma once
 

@@ -59,11 +59,13 @@ __device__ void WriteCoefficients(Coefficients& to, const float* gram, float dec
         if (m + n < i) sums[n % 2] += products[n] * inverse[m + n];
       }
     }
-    inverse[i] = (i == j) - __shfl_sync(kWholeWarp, beta, i) * (sums[0] + sums[1]);
-    const float row_decay = __shfl_sync(kWholeWarp, decay, i);
+    const float row_beta = __shfl_sync(kWholeWarp, beta, i);
+    inverse[i] = (i == j) - row_beta * (sums[0] + sums[1]);
+    const float row_decay = __shfl_sync(kWholeWarp, isnan(beta) ? beta : decay, i);
     (i > j ? since_j : from_start) *= row_decay;
     const float query_key = gram[(kChunkRows + i) * kGramStride + j];
-    to.solve[i * Coefficients::kStride + j] = inverse[i] * since_j * beta;
+    const float solve = inverse[i] * since_j * beta;
+    to.solve[i * Coefficients::kStride + j] = isfinite(solve) ? solve : 0;
     to.mix[i * Coefficients::kStride + j] = i >= j ? query_key * since_j : 0;
   }
   to.from_start[j] = from_start;

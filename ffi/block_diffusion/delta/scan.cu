@@ -59,6 +59,26 @@ __device__ __forceinline__ void ForEachEntry(float (&tiles)[kTiles][4], F f) {
   }
 }
 
+// For each of a lane's two columns, the first row of a chunk that is not finite.
+struct FirstSpoiled {
+  int rows[2] = {kChunkRows, kChunkRows};
+
+  __device__ __forceinline__ Quad<float> Remove(Quad<float> tile, int first_row) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (!isfinite(tile[i])) tile[i] = 0, rows[i / 2] = min(rows[i / 2], first_row + SumColumn(i));
+    }
+    return tile;
+  }
+
+  // Shares what the lanes have removed, and returns whether there was any.
+  __device__ __forceinline__ bool Agree() {
+    if (!__any_sync(kWholeWarp, min(rows[0], rows[1]) < kChunkRows)) return false;
+    for (int& row : rows) row = -MaxOverLanes<4>(-row);
+    return true;
+  }
+};
+
 // A warp's part of the memory, and its two steps in each chunk.
 template <int kKeys>
 struct Memory {
@@ -96,10 +116,11 @@ struct Memory {
                                    Coefficients::kStride);
     };
     float deltas[kParts][4] = {}, mixed[2][1][4] = {};
+    FirstSpoiled spoiled;
 #pragma unroll
     for (int j = 0; j < kParts; ++j) {
       AddProducts(
-          deltas, LeftFactor(shares.Sum(j).values),
+          deltas, LeftFactor(spoiled.Remove(shares.Sum(j), 8 * j).values),
           [&](int n) { return tile_of(coefficients.solve, n, j); }, j);
     }
 #pragma unroll
@@ -123,7 +144,15 @@ struct Memory {
       tiles[i / 4][i % 4] = decay * tiles[i / 4][i % 4] + added[i / 4][i % 4];
 
     const Quad<float> recalled = shares.Sum(kParts + part);
-    return Quad<float>::Of([&](int i) { return recalled[i] + mixed[0][0][i] + mixed[1][0][i]; });
+    auto o = Quad<float>::Of([&](int i) { return recalled[i] + mixed[0][0][i] + mixed[1][0][i]; });
+    if (spoiled.Agree()) {
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) {
+        if (spoiled.rows[i % 4 / 2] < kChunkRows) tiles[i / 4][i % 4] = NAN;
+        if (i < 4 && spoiled.rows[i / 2] <= 8 * part + SumColumn(i)) o[i] = NAN;
+      }
+    }
+    return o;
   }
 };
 

@@ -2,6 +2,8 @@
 // are few a cluster, whose blocks share out the rows at first and then the experts.
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include "block_diffusion/experts/top_k.cuh"
 #include "common/cluster.cuh"
@@ -23,12 +25,14 @@ struct alignas(8) FixedPoint {
   unsigned coarse, fine;
 };
 
-// Adds a row's probabilities of its top_k experts to their masses.
-__device__ void AddRow(const CoresetProblem& p, LogitRow row, FixedPoint* sums) {
+// Adds a row's probabilities of its top_k experts to their masses, or counts it as spoiled.
+__device__ void AddRow(const CoresetProblem& p, LogitRow row, FixedPoint* sums,
+                       FixedPoint& spoiled) {
   const Choice choice = row.TakeLargest(p.top_k);
   const float largest = __shfl_sync(kWholeWarp, choice.logit, 0);
   const float term = __expf(choice.logit - largest);
   const float sum = SumOverLanes(term) + row.SumOfRest(p.experts, largest);
+  if (isnan(sum) && Lane() == 0) atomicAdd(&spoiled.coarse, 1);
   if (const float scaled = __fdividef(term * kPartScale, sum); scaled > 0) {
     atomicAdd(&sums[choice.expert].coarse, static_cast<unsigned>(scaled));
     atomicAdd(&sums[choice.expert].fine,
@@ -85,8 +89,9 @@ __device__ void WriteLogits(const CoresetProblem& p, const T* logits, T* result,
 template <typename T, int kBlocks>
 __global__ void __launch_bounds__(kMostThreads)
     CoresetKernel(const __grid_constant__ CoresetProblem p) {
-  __shared__ FixedPoint sums[kExpertLimit];
-  alignas(16) __shared__ float masses[kExpertLimit];
+  // The count of rows whose softmax is NaN follows the padded masses.
+  __shared__ FixedPoint sums[kExpertLimit + 1];
+  alignas(16) __shared__ float masses[kExpertLimit + 1];
   __shared__ bool kept[kExpertLimit];
   const auto await_example = [] { kBlocks > 1 ? cluster::Synchronize() : __syncthreads(); };
 
@@ -95,17 +100,17 @@ __global__ void __launch_bounds__(kMostThreads)
   const int length = LengthOf(p.lengths, p.batch, example, p.rows), padded = RoundUp(p.experts, 8);
   const int rank = blockIdx.x % kBlocks, warp = WarpIndex(), warps = blockDim.x / kWarpSize;
 #pragma unroll 1
-  for (int e = threadIdx.x; e < padded; e += blockDim.x) sums[e] = {};
+  for (int e = threadIdx.x; e <= padded; e += blockDim.x) sums[e] = {};
   __syncthreads();
 #pragma unroll 1
   for (int row = warp * kBlocks + rank; row < p.rows; row += warps * kBlocks) {
     // Loaded whatever the length, so as not to wait for that first.
     const LogitRow loaded(logits + row * p.experts, p.experts, DynamicShared<int>());
-    if (row < length) AddRow(p, loaded, sums);
+    if (row < length) AddRow(p, loaded, sums, sums[padded]);
   }
   await_example();
 #pragma unroll 1
-  for (int e = threadIdx.x; e < padded; e += blockDim.x) {
+  for (int e = threadIdx.x; e <= padded; e += blockDim.x) {
     FixedPoint mass = {};
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
@@ -131,19 +136,34 @@ __global__ void __launch_bounds__(kMostThreads)
     const float before = MassBefore(masses, padded, e);
     const bool keep = total > 0 ? masses[e] > 0 && (before == 0 || before < p.top_p * total)
                                 : e == 0 || p.top_p > 0;
-    if (Lane() % 4 == 0) kept[e] = keep;
+    if (Lane() % 4 == 0) kept[e] = keep || masses[padded] > 0;
   }
   __syncthreads();
   WriteLogits(p, logits, static_cast<T*>(p.result) + example * p.logits.elements, kept, start, end);
 }
 
 Grid GridOf(const CoresetProblem& p, int blocks) {
-  const int wanted = std::max(CeilDiv(p.rows, blocks), CeilDiv(p.experts, kWarpSize));
+  const int wanted = std::max(CeilDiv(p.rows, blocks), p.experts / kWarpSize + 1);
   const int warps = std::min(wanted, LogitRow::MostWarps(p.experts));
   return {.blocks = dim3(p.batch.size * blocks),
           .threads = warps * kWarpSize,
           .shared_bytes = static_cast<size_t>(warps * LogitRow::Bytes(p.experts)),
           .cluster = blocks};
+}
+
+// Asking is slow, so each thread remembers the answer, which is that for the largest blocks.
+template <typename T>
+bool HasClusters(int device, const DeviceLimits& limits) {
+  thread_local std::map<std::pair<int, DeviceLimits>, bool> known;
+  const auto [entry, is_new] = known.try_emplace({device, limits});
+  if (is_new) {
+    const Grid largest{.blocks = dim3(kClusterBlocks),
+                       .threads = kMostThreads,
+                       .shared_bytes = LogitRow::kMostBytes,
+                       .cluster = kClusterBlocks};
+    entry->second = ResidentClusters(CoresetKernel<T, kClusterBlocks>, largest) > 0;
+  }
+  return entry->second;
 }
 
 }  // namespace
@@ -153,13 +173,11 @@ cudaError_t Coreset(const CoresetProblem& p, cudaStream_t stream) {
   if (p.batch.size > INT_MAX) return cudaErrorInvalidConfiguration;
   DeviceLimits limits;
   JAX_OPS_CUDA_TRY(ReadCurrentLimits(limits));
+  int device;
+  JAX_OPS_CUDA_TRY(cudaGetDevice(&device));
   return WithType(p.dtype, [&]<typename T>() {
-    const Grid spread = GridOf(p, kClusterBlocks);
-    const auto in_clusters = CoresetKernel<T, kClusterBlocks>;
-    if (p.batch.size * kClusterBlocks <= limits.multiprocessors &&
-        ResidentClusters(in_clusters, spread) > 0) {
-      return Launch(in_clusters, spread, stream, p);
-    }
+    if (p.batch.size * kClusterBlocks <= limits.multiprocessors && HasClusters<T>(device, limits))
+      return Launch(CoresetKernel<T, kClusterBlocks>, GridOf(p, kClusterBlocks), stream, p);
     return Launch(CoresetKernel<T, 1>, GridOf(p, 1), stream, p);
   });
 }

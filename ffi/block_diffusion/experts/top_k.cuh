@@ -21,8 +21,8 @@ class LogitRow {
     return RoundUp(experts, kAtOnce * kWarpSize) * sizeof(int);
   }
 
-  // The warps of a block, whose rows then take at most 32 KB.
-  static int MostWarps(int experts) { return (32 << 10) / Bytes(experts); }
+  static constexpr int kMostBytes = 32 << 10;  // For all of a block's warps.
+  static int MostWarps(int experts) { return kMostBytes / Bytes(experts); }
 
   // Each warp of the block has `Bytes` of `shared`.
   template <typename T>
