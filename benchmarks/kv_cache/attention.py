@@ -47,7 +47,10 @@ ROWS = [
     Row("grouped", 16, 1, 8192, 8192, 32, 8, 128),
     Row("single", 1, 1, 8192, 8192, 64, 8, 128),
 ]
-CHUNKS = [Row("chunk", 8, rows, 2048, 2048, 16, 16, 64) for rows in (8, 32, 64, 128, 512)]
+CHUNKS = [
+    Row("chunk", 8, rows, 2048, 2048, 16, 16, 64)
+    for rows in (1, 8, 9, 16, 32, 64, 128, 256, 512, 2048)
+]
 _SIZES = "batch, rows, filled / capacity, heads / kv heads, dim"
 
 
@@ -90,5 +93,5 @@ def run(_: argparse.Namespace) -> dict[str, Any]:
 
 
 def run_chunks(_: argparse.Namespace) -> dict[str, Any]:
-    """Where the kernel, which reads the keys again for every eight queries, stops paying."""
+    """From one row to many, across the change of kernel."""
     return _measure(CHUNKS, ["kernel", "reference", "cuDNN"])

@@ -57,7 +57,8 @@ __device__ void AttendToTiles(const Problem& p, const Task& task, int tile, int 
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const float addend = addends[0].of[j];
-      scores[j] = addend == -INFINITY ? addend : scores[j] * p.scale + addend;
+      // The zero turns -inf, from a query or key that is not finite, into NaN.
+      scores[j] = addend == -INFINITY ? addend : scores[j] * p.scale + fmaf(scores[j], 0, addend);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -82,6 +83,9 @@ __device__ void AttendToTiles(const Problem& p, const Task& task, int tile, int 
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     float* to = reinterpret_cast<float*>(stages) + ScoreColumn(i) * Partial::Floats(kDim);
+    // A value that is not finite spoils every dim.
+#pragma unroll
+    for (int d = 0; d < kDim / 8; ++d) total[i] = fmaf(sums[d / 2][d % 2 * 2 + i], 0, total[i]);
 #pragma unroll
     for (int d = 4; d < kWarpSize; d *= 2) total[i] += __shfl_xor_sync(kWholeWarp, total[i], d);
     if (lane < 4) to[kDim] = peak[i], to[kDim + 1] = total[i];

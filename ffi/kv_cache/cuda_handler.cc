@@ -1,11 +1,15 @@
-// Checks cached_attention's buffers and hands them to the kernel.
+// Checks cached_attention's buffers and hands them to a kernel.
 
 #include <algorithm>
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <string_view>
+#include <vector>
 
 #include "common/call.h"
+#include "common/device.h"
+#include "common/portable.h"
 #include "kv_cache/handlers.h"
 #include "kv_cache/problem.h"
 
@@ -67,30 +71,100 @@ void ReadSizes(Call& call, const ffi::AnyBuffer& out, const ffi::AnyBuffer& key,
   std::copy_n(batch.extents, batch.rank, p.batch_sizes);
 }
 
-ffi::Error Handle(cudaStream_t stream, ffi::AnyBuffer query, ffi::AnyBuffer key,
-                  ffi::AnyBuffer value, ffi::AnyBuffer table, ffi::AnyBuffer length,
-                  ffi::AnyBuffer valid, ffi::AnyBuffer bias, ffi::AnyBuffer mask,
-                  ffi::Result<ffi::AnyBuffer> out, ffi::ResultBufferR1<ffi::F32> workspace,
-                  float scale, int32_t left, int32_t right) {
-  if (out->element_count() == 0) return ffi::Error::Success();
-  Call call("cached_attention", *out, 4);
-  Problem p{.out = out->untyped_data(), .scale = scale};
-  ReadSizes(call, *out, key, p);
-  p.left = std::clamp(left, 0, p.capacity);
-  p.right = std::clamp(right, 0, p.rows);
+using Buffer = ffi::AnyBuffer;
 
-  const std::initializer_list<int64_t> stored{p.stored, p.capacity, p.kv_heads, p.dim};
-  p.operands[kQuery] =
-      ReadStrided(call, "query", query, out->element_type(), {p.beams, p.rows, p.heads, p.dim});
-  p.operands[kKey] = ReadStrided(call, "key", key, key.element_type(), stored);
-  p.operands[kValue] = ReadStrided(call, "value", value, key.element_type(), stored);
-  p.operands[kTable] = ReadStrided(call, "table", table, ffi::S32, {p.beams, p.capacity});
-  p.operands[kLength] = ReadStrided(call, "length", length, ffi::S32, {});
-  p.operands[kValid] = ReadStrided(call, "valid", valid, ffi::PRED, {p.beams});
-  p.operands[kBias] = ReadScores(call, "bias", bias, ffi::F32, p, p.bias);
-  p.operands[kMask] = ReadScores(call, "mask", mask, ffi::PRED, p, p.mask);
-  return call.Run(
-      [&] { return Attend(p, {workspace->typed_data(), workspace->element_count()}, stream); });
+Problem ReadProblem(Call& call, std::span<const Buffer> operands, const Buffer& out) {
+  Problem p{.out = out.untyped_data()};
+  const Buffer &key = operands[kKey], &bias = operands[kBias];
+  ReadSizes(call, out, key, p);
+  const auto read = [&](Role role, std::string_view name, ffi::DataType dtype,
+                        std::initializer_list<int64_t> core) {
+    p.operands[role] = ReadStrided(call, name, operands[role], dtype, core);
+  };
+  read(kQuery, "query", out.element_type(), {p.beams, p.rows, p.heads, p.dim});
+  read(kKey, "key", key.element_type(), {p.stored, p.capacity, p.kv_heads, p.dim});
+  read(kValue, "value", key.element_type(), {p.stored, p.capacity, p.kv_heads, p.dim});
+  read(kTable, "table", ffi::S32, {p.beams, p.capacity});
+  read(kLength, "length", ffi::S32, {});
+  read(kValid, "valid", ffi::PRED, {p.beams});
+  const bool is_like_key = bias.element_count() && bias.element_type() == key.element_type();
+  p.bias_dtype = is_like_key ? p.cache_dtype : Dtype::kFloat32;
+  p.operands[kBias] =
+      ReadScores(call, "bias", bias, is_like_key ? key.element_type() : ffi::F32, p, p.bias);
+  p.operands[kMask] = ReadScores(call, "mask", operands[kMask], ffi::PRED, p, p.mask);
+  return p;
+}
+
+// The results are the output and a workspace.
+ffi::Error Decode(Call& call, const Problem& p, const Buffer& workspace, cudaStream_t stream) {
+  call.Require(p.bias_dtype == Dtype::kFloat32, "bias", "has the wrong dtype");
+  call.Require(workspace.element_type() == ffi::F32, "workspace", "has the wrong dtype");
+  const std::span floats(static_cast<float*>(workspace.untyped_data()), workspace.element_count());
+  return call.Run([&] { return Attend(p, floats, stream); });
+}
+
+// Returns the tiles of a key head's queries.
+int RequireBlocked(Call& call, const Problem& p) {
+  call.Require(p.query_dtype != Dtype::kFloat32 && p.dim <= kLargestBlockedDim, "query",
+               "must be of half precision, with a head dim up to 128");
+  call.Require(int64_t{p.heads} * p.dim <= kLargestCount, "query",
+               "has more than 2^29 elements in a row");
+  return call.ok() ? CeilDiv(p.heads / p.kv_heads * p.rows, kBlockSide) : 0;
+}
+
+// The results are the output and the softmaxes.
+ffi::Error Forward(Call& call, const Problem& p, const Buffer& saved, cudaStream_t stream) {
+  const int tiles = RequireBlocked(call, p);
+  auto* softmaxes = call.Output<Softmaxes>("softmaxes", saved, ffi::F32,
+                                           {p.beams, p.kv_heads, tiles, 2 * kBlockSide});
+  return call.Run([&] { return AttendInBlocks(p, softmaxes, stream); });
+}
+
+// The operands go on with the forward pass's results and the cotangent. The results are the
+// gradients of the query, the key and the value, and a workspace.
+ffi::Error PullBack(Call& call, const Problem& p, std::span<const Buffer> more,
+                    std::span<const Buffer> results, cudaStream_t stream) {
+  const int tiles = RequireBlocked(call, p);
+  const ffi::DataType dtype = results[0].element_type();
+  const std::initializer_list<int64_t> queries{p.beams, p.rows, p.heads, p.dim};
+  const std::initializer_list<int64_t> slots{p.beams, p.capacity, p.kv_heads, p.dim};
+  const Backward backward{ReadStrided(call, "out", more[0], dtype, queries),
+                          ReadStrided(call, "softmaxes", more[1], ffi::F32,
+                                      {p.beams, p.kv_heads, tiles, 2 * kBlockSide}),
+                          ReadStrided(call, "cotangent", more[2], dtype, queries),
+                          call.Output<float>("workspace", results[3], ffi::F32,
+                                             {p.beams, p.kv_heads, tiles, kBlockSide}),
+                          p.out,
+                          call.Output("the key's gradient", results[1], dtype, slots),
+                          call.Output("the value's gradient", results[2], dtype, slots)};
+  return call.Run([&] {
+    JAX_OPS_CUDA_TRY(PullBackToQueries(p, backward, stream));
+    return PullBackToSlots(p, backward, stream);
+  });
+}
+
+// All kernels share one target, since users name it in the allow-lists of their exports.
+ffi::Error Handle(cudaStream_t stream, ffi::RemainingArgs arguments, ffi::RemainingRets returns,
+                  ffi::Dictionary attributes) {
+  std::vector<Buffer> operands, results;
+  for (size_t i = 0; i < arguments.size(); ++i) operands.push_back(*arguments.get<Buffer>(i));
+  for (size_t i = 0; i < returns.size(); ++i) results.push_back(**returns.get<Buffer>(i));
+  const auto scale = attributes.get<float>("scale");
+  const auto left = attributes.get<int32_t>("left"), right = attributes.get<int32_t>("right");
+  const bool is_backward = operands.size() == kOperands + 3 && results.size() == 4;
+  const bool is_forward = operands.size() == kOperands && results.size() == 2;
+  if (!(is_forward || is_backward) || !scale || !left || !right)
+    return ffi::Error::InvalidArgument("jax_ops.cached_attention: a malformed custom call");
+  if (is_forward && results[0].element_count() == 0) return ffi::Error::Success();
+
+  Call call("cached_attention", results[0], 4);
+  Problem p = ReadProblem(call, operands, results[0]);
+  p.scale = *scale;
+  p.left = std::clamp(*left, 0, p.capacity);
+  p.right = std::clamp(*right, 0, p.rows);
+  if (is_backward)
+    return PullBack(call, p, std::span(operands).subspan(kOperands), results, stream);
+  return (attributes.contains("blocked") ? Forward : Decode)(call, p, results[1], stream);
 }
 
 }  // namespace
@@ -99,17 +173,7 @@ ffi::Error Handle(cudaStream_t stream, ffi::AnyBuffer query, ffi::AnyBuffer key,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(CachedAttentionCuda, jax_ops::kv_cache::Handle,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .Arg<xla::ffi::AnyBuffer>()  // query
-                                  .Arg<xla::ffi::AnyBuffer>()  // key
-                                  .Arg<xla::ffi::AnyBuffer>()  // value
-                                  .Arg<xla::ffi::AnyBuffer>()  // table
-                                  .Arg<xla::ffi::AnyBuffer>()  // length
-                                  .Arg<xla::ffi::AnyBuffer>()  // valid
-                                  .Arg<xla::ffi::AnyBuffer>()  // bias
-                                  .Arg<xla::ffi::AnyBuffer>()  // mask
-                                  .Ret<xla::ffi::AnyBuffer>()
-                                  .Ret<xla::ffi::BufferR1<xla::ffi::F32>>()
-                                  .Attr<float>("scale")
-                                  .Attr<int32_t>("left")
-                                  .Attr<int32_t>("right"),
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attrs(),
                               {xla::ffi::Traits::kCmdBufferCompatible});

@@ -1,4 +1,4 @@
-// One call of the decoding attention kernel, free of XLA's types.
+// One call of attention, free of XLA's types.
 
 #pragma once
 
@@ -25,7 +25,7 @@ enum Role {
   kTable,   // [beams, capacity] int32: 2 * the stored row that holds the slot + visible
   kLength,  // [] int32
   kValid,   // [beams] bool
-  kBias,    // [beams, heads, rows, capacity] float32, or null
+  kBias,    // [beams, heads, rows, capacity] of `bias_dtype`, or null
   kMask,    // [beams, heads, rows, capacity] bool, or null
   kOperands
 };
@@ -48,6 +48,7 @@ struct Problem {
   void* out;  // [sources, beams, rows, heads, dim]
 
   Dtype query_dtype, cache_dtype;  // The same, or else the query's is float32.
+  Dtype bias_dtype;                // float32, or the cache's for the blocked kernels.
   int batch_rank;
   int batch_sizes[kMostBatchAxes];  // Innermost first.
   int sources;                      // Their product.
@@ -61,5 +62,29 @@ struct Problem {
 constexpr int WorkspaceFloats(int dim) { return 256 * 8 * (dim + 4); }
 
 cudaError_t Attend(const Problem& problem, std::span<float> workspace, cudaStream_t stream);
+
+// The blocked kernels take queries of the cache's own half-precision type. A key head's queries are
+// numbered by row and then by head, and fill tiles of `kBlockSide`.
+inline constexpr int kLargestBlockedDim = 128, kBlockSide = 64;
+
+// What the forward pass saves of a tile: weight = 2^((score - peak) * factor - log_total).
+struct Softmaxes {
+  float peak[kBlockSide], log_total[kBlockSide];
+};
+
+// `softmaxes` is [sources, beams, kv_heads, tiles].
+cudaError_t AttendInBlocks(const Problem& problem, Softmaxes* softmaxes, cudaStream_t stream);
+
+struct Backward {
+  Strided out, softmaxes, cotangent;
+  float* overlaps;  // Workspace: a float for each peak.
+  void* query_gradient;
+  void *key_gradient, *value_gradient;  // [sources, beams, capacity, kv_heads, dim]
+};
+
+// The second needs the first one's overlaps.
+cudaError_t PullBackToQueries(const Problem& problem, const Backward& backward,
+                              cudaStream_t stream);
+cudaError_t PullBackToSlots(const Problem& problem, const Backward& backward, cudaStream_t stream);
 
 }  // namespace jax_ops::kv_cache

@@ -6,30 +6,11 @@
 #include <cstdint>
 
 #include "common/portable.h"
+#include "kv_cache/divisor.cuh"
 #include "kv_cache/problem.h"
 #include "kv_cache/products.cuh"
 
 namespace jax_ops::kv_cache {
-
-// Divides numbers below 2^31 by a multiplication. A block may live for only a few tiles.
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(int value) : value_(value) {
-    while ((int64_t{1} << shift_) < value) ++shift_;
-    factor_ = (((uint64_t{1} << shift_) - value) << 32) / value + 1;
-  }
-
-  // Divides `x` in place and returns the remainder.
-  __device__ uint32_t Split(uint32_t& x) const {
-    const uint32_t whole = x;
-    x = (__umulhi(whole, factor_) + whole) >> shift_;
-    return whole - x * value_;
-  }
-
- private:
-  uint32_t value_ = 1, shift_ = 0, factor_ = 1;
-};
 
 // How tasks and their queries are numbered.
 struct Numbering {

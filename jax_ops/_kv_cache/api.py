@@ -12,6 +12,7 @@ from jax_ops._kv_cache import checks
 from jax_ops._kv_cache.cache import KVCache
 from jax_ops._kv_cache.kernels import NO_LIMIT
 from jax_ops._kv_cache.primitive import attend
+from jax_ops._kv_cache.reference import ABSENT
 from jax_ops._primitive import Implementation
 
 
@@ -38,8 +39,8 @@ def cached_attention(
         scale: A static factor for the scores, by default `dim ** -0.5`.
         is_causal: Whether a row sees nothing after its own slot.
         window: How many slots `(before, after)` its own a row sees.
-        implementation: "cuda" insists on the decoding kernel and "xla" on plain JAX. None takes
-            the kernel wherever it fits.
+        implementation: "cuda" insists on a kernel and "xla" on plain JAX. None takes a kernel
+            wherever one fits.
 
     Returns:
         An array like `query`. Rows that see nothing are zero, and those not `cache.valid` are NaN.
@@ -58,7 +59,9 @@ def cached_attention(
         )
     scores = (batch, heads, rows, cache.capacity)
     left, right = _reach(window, is_causal)
-    bias = None if bias is None else checks.array("cached_attention: bias", bias, jnp.floating)
+    if bias is not None:
+        bias = checks.array("cached_attention: bias", bias, jnp.floating)
+        bias = bias if bias.dtype in checks.DTYPES else bias.astype(jnp.float32)
     mask = None if mask is None else checks.flags("cached_attention: mask", mask)
     (out,) = attend(
         cache._by_source(query),
@@ -67,7 +70,7 @@ def cached_attention(
         cache._table,
         cache._length,
         cache._valid,
-        _per_score("bias", bias, scores, cache).astype(jnp.float32),
+        _per_score("bias", bias, scores, cache),
         _per_score("mask", mask, scores, cache),
         scale=_scale(scale, dim),
         left=left,
@@ -80,7 +83,7 @@ def cached_attention(
 def _per_score(name: str, x: Array | None, scores: tuple[int, ...], cache: KVCache) -> Array:
     """A bias or mask as `[sources, beams, heads, rows, capacity]`, or 1 where it broadcasts."""
     if x is None:
-        return jnp.zeros((1, 1, 1, 1, 0), bool)
+        return jnp.zeros((1, 1, 1, 1, 1), ABSENT)
     if x.ndim > 4 or any(
         n not in (1, m) for n, m in zip(x.shape[::-1], scores[::-1], strict=False)
     ):

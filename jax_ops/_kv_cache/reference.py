@@ -8,6 +8,10 @@ from jax import Array, lax
 from jax_ops._kv_cache import table
 from jax_ops._primitive import Arrays
 
+# The dtype of a bias or mask that was not given. An empty array would do, but XLA in JAX 0.11
+# crashes on one that a `shard_map` saves for its backward pass.
+ABSENT = jnp.int8
+
 _einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
 
@@ -18,9 +22,10 @@ def attend(
     entries: Array,  # [beams, capacity]
     length: Array,
     valid: Array,  # [beams]
-    bias: Array,  # Broadcasts to [beams, heads, rows, capacity], or is empty if there is none.
+    bias: Array,  # Broadcasts to [beams, heads, rows, capacity].
     mask: Array,
     *,
+    later_rows: Array | int = 0,  # How many rows of the whole query follow these.
     scale: float,
     left: int | None,
     right: int | None,
@@ -37,11 +42,11 @@ def attend(
         return jnp.broadcast_to(x, every_score).reshape(shape)
 
     seen = table.visible(entries, length)[:, None, None] & _in_window(
-        rows, capacity, length, left, right
+        rows, capacity, length - later_rows, left, right
     )
-    if mask.size:
+    if mask.dtype != ABSENT:
         seen &= mask
-    if bias.size:
+    if bias.dtype != ABSENT:
         seen &= bias != -jnp.inf
     seen = grouped(seen)
 
@@ -55,9 +60,12 @@ def attend(
     spoiled |= ~valid.reshape(stored, -1, 1, 1, 1, 1)
 
     queries = query.astype(dtype).reshape(stored, -1, rows, kv_heads, heads // kv_heads, dim)
-    scores = scale * _einsum("sbrkgd,sckd->sbkgrc", queries, key)
-    if bias.size:
-        scores += grouped(bias)
+    # Asked for in the product's own order. In another, XLA would transpose a copy of a whole bias.
+    scores = scale * _einsum(
+        "skbgrd,sckd->skbgrc", queries.transpose(0, 3, 1, 4, 2, 5), key
+    ).swapaxes(1, 2)
+    if bias.dtype != ABSENT:
+        scores += grouped(bias.astype(jnp.float32))
     peak = jnp.max(lax.stop_gradient(scores), -1, keepdims=True, where=seen, initial=-jnp.inf)
     weights = jnp.where(seen, jnp.exp(jnp.where(seen, scores - peak, 0)), 0)
     total = jnp.sum(weights, -1, keepdims=True)

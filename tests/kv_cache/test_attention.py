@@ -1,5 +1,7 @@
 """What a row sees, and what it gives when it sees nothing, on every route."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -172,6 +174,20 @@ def test_nan_reaches_only_the_beams_that_see_it(implementation, operands, name):
     out, (gradient, *_) = ROUTES[implementation](operands)
     assert_same_bits((out[:2], gradient[:2]), (clean[:2], clean_gradient[:2]))
     assert np.isnan(out[2]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("rows", [1, 800], ids="{} rows".format)
+def test_an_infinity_that_is_seen_spoils_the_whole_row(rng, implementation, dtype, rows):
+    for name, infinity in itertools.product(("query", "key", "value"), (np.inf, -np.inf)):
+        # With one sign throughout, an infinity gives scores of -inf and no NaN of its own accord.
+        x = {"query": 1 + rng.random((2, rows, 1, 8))}
+        x["key"], x["value"] = 1 + rng.random((2, 2, 70, 1, 8))
+        x[name][0, np.s_[:] if name == "query" else 3, 0, 5] = infinity
+        query, key, value = (array.astype(dtype) for array in x.values())
+        out = attend(query, KVCache.from_projected(key, value), implementation=implementation)
+        assert np.isnan(np.asarray(out, np.float32)[0]).all(), (name, infinity)
+        assert np.isfinite(np.asarray(out, np.float32)[1]).all()
 
 
 @pytest.mark.parametrize(("name", "fill"), [("hidden", True), ("mask", False), ("bias", -np.inf)])

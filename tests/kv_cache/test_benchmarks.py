@@ -5,7 +5,7 @@ import functools
 import jax
 
 from benchmarks.agreement import difference
-from benchmarks.kv_cache import attention, beam_step
+from benchmarks.kv_cache import attention, beam_step, training
 
 
 def test_attention():
@@ -22,3 +22,15 @@ def test_beam_step():
         if "cuDNN" not in name
     )
     assert max(difference(peer, ours) for peer in peers) < 2**-6
+
+
+def test_training():
+    def by_xla(query, key, value, lengths):
+        return jax.nn.dot_product_attention(query, key, value, key_value_seq_lengths=lengths)
+
+    operands = training.operands((2, 12, 2, 8))
+    ours, peer = (
+        jax.jit(functools.partial(training.with_backward, attention))(*operands)
+        for attention in (training.ours, by_xla)
+    )
+    assert difference(ours, peer) < 2**-5
