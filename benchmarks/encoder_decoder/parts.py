@@ -2,10 +2,10 @@
 
 import argparse
 
-from benchmarks.encoder_decoder import long_form, table
+from benchmarks.encoder_decoder import long_form, lora, table
 from benchmarks.encoder_decoder.workloads import WORKLOADS
 
-PARTS = {"generate": table.run, "transcribe": long_form.run}
+PARTS = {"generate": table.run, "lora": lora.run, "transcribe": long_form.run}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import subprocess
 import sys
+import time
 from typing import Any
 
 import jax
@@ -61,46 +62,45 @@ def cache_copies(program: jax.stages.Compiled, workload: Workload) -> list[str]:
 
 
 def measure(model: Any, workload: Workload) -> dict[str, float]:
+    start = time.perf_counter()
     program = compile_generate(model, workload)
+    compile_s = time.perf_counter() - start
     ms = wall_ms(program, model, *jax.device_put(workload.inputs()), seconds=_SECONDS)
-    return {"ms": ms, "cache_copies": len(cache_copies(program, workload))}
+    return {"ms": ms, "compile_s": compile_s, "cache_copies": len(cache_copies(program, workload))}
 
 
-def _transformers(names: list[str]) -> dict[str, Any]:
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        return {"ms": {}, "versions": "transformers is left out: it needs PyTorch"}
-    command = [sys.executable, "-m", "benchmarks.encoder_decoder.peer", *names]
+def ask_transformers(task: str, names: list[str]) -> dict[str, Any]:
+    needs = ["torch", "transformers", *(["peft"] if task == "lora" else [])]
+    if missing := [name for name in needs if not importlib.util.find_spec(name)]:
+        return {"figures": {}, "versions": f"transformers is left out: it needs {missing[0]}"}
+    command = [sys.executable, "-m", "benchmarks.encoder_decoder.peer", task, *names]
     return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     names = args.models or list(WORKLOADS)
-    peer = _transformers(names)
-    print(peer["versions"])
+    eager, compiled = (ask_transformers(x, names) for x in ("generate", "generate-compiled"))
+    print(eager["versions"])
     table = Table(
-        {
-            "model": -13,
-            "jax_ops ms": 10,
-            "copied ms": 9,
-            "ratio": 5,
-            "transformers ms": 15,
-            "ratio ": 6,
-            "cache copies a step": 19,
-        }
+        {"model": -13, "jax_ops ms": 10, "compiles in s": 13, "copied ms": 12}
+        | {"transformers ms": 15, "compiled ms": 13, "cache copies a step": 19}
     )
     rows = []
     for name in names:
         workload = WORKLOADS[name]
         model = randomized(abstract_model(workload))
-        ours, copied = measure(model, workload), measure(WithCopiedCaches(model), workload)
-        theirs = peer["ms"].get(name)
+        ours = measure(model, workload)
+        peers = {
+            "copied": measure(WithCopiedCaches(model), workload),
+            "transformers": eager["figures"].get(name),
+            "compiled": compiled["figures"].get(name),
+        }
         table.add(
             name,
             f"{ours['ms']:.0f}",
-            f"{copied['ms']:.0f}",
-            f"{copied['ms'] / ours['ms']:.1f}",
-            *((f"{theirs:.0f}", f"{theirs / ours['ms']:.1f}") if theirs else ("-", "-")),
-            f"{ours['cache_copies']} against {copied['cache_copies']}",
+            f"{ours['compile_s']:.0f}",
+            *(f"{x['ms']:.0f} ({x['ms'] / ours['ms']:.1f}x)" if x else "-" for x in peers.values()),
+            f"{ours['cache_copies']} against {peers['copied']['cache_copies']}",
         )
-        rows.append({"model": name, "ours": ours, "copied": copied, "transformers_ms": theirs})
-    return {"rows": rows, "peer": peer["versions"]}
+        rows.append({"model": name, "ours": ours} | peers)
+    return {"rows": rows, "peer": eager["versions"]}

@@ -1,4 +1,4 @@
-"""The models and searches to time, in transformers' terms."""
+"""The models, searches and training steps to time, in transformers' terms."""
 
 import dataclasses
 from typing import Any
@@ -22,6 +22,10 @@ class Workload:
             return rng.standard_normal(features, np.float32), None
         shape = (self.batch, self.memory_slots)
         return rng.integers(3, self.config["vocab_size"], shape), np.ones(shape, np.int64)
+
+    def labels(self) -> np.ndarray:
+        shape = (self.batch, self.new_tokens)
+        return np.random.default_rng(1).integers(3, self.config["vocab_size"], shape)
 
     def settings(self) -> dict[str, Any]:
         # No sequence may end early, so every contender takes the same steps.
@@ -62,5 +66,24 @@ WORKLOADS = {
             "forced_eos_token_id": None,
         },
         memory_slots=1024,
+    ),
+}
+
+LORA_RANK = 16
+TRAINED = {
+    "whisper-large": dataclasses.replace(WORKLOADS["whisper-large"], batch=8),
+    "flan-t5-large": Workload(
+        {
+            "model_type": "t5",
+            "d_model": 1024,
+            "d_kv": 64,
+            "d_ff": 2816,
+            "num_heads": 16,
+            "num_layers": 24,
+            "vocab_size": 32128,
+            "feed_forward_proj": "gated-gelu",
+            "decoder_start_token_id": 0,
+        },
+        memory_slots=512,
     ),
 }

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.encoder_decoder import table
+from benchmarks.encoder_decoder import lora, table
 from benchmarks.encoder_decoder.copied import WithCopiedCaches
 from benchmarks.encoder_decoder.copies import copies_in_loops
 from benchmarks.encoder_decoder.workloads import WORKLOADS, Workload, sizes
@@ -17,6 +17,10 @@ from tests.encoder_decoder import cases
 def small_bart(width, layers):
     config = {"model_type": "bart", "max_position_embeddings": 64, **sizes(width, 2, layers, 101)}
     return Workload(config, memory_slots=37, batch=3, beams=5, new_tokens=23)
+
+
+def no_peer(task, names):
+    return {"figures": {}, "versions": "no peer"}
 
 
 def test_the_baseline_with_copied_caches_finds_the_same_tokens(tiny):
@@ -53,13 +57,25 @@ def test_the_compiled_loop_copies_no_cache(dtype):
 
 def test_the_table_has_both_sides(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(WORKLOADS, "bart-large", small_bart(width=16, layers=1))
-    monkeypatch.setattr(table, "_transformers", lambda _: {"ms": {}, "versions": "no peer"})
+    monkeypatch.setattr(table, "ask_transformers", no_peer)
     monkeypatch.setattr(table, "_SECONDS", 0)
     main(["generate", "--models", "bart-large", "--json", str(tmp_path / "report.json")])
     (row,) = json.loads((tmp_path / "report.json").read_text())["generate"]["rows"]
     assert row["copied"]["cache_copies"] >= 2
     ratio = row["copied"]["ms"] / row["ours"]["ms"]
-    assert f" {ratio:.1f} |" in capsys.readouterr().out
+    assert f"({ratio:.1f}x) |" in capsys.readouterr().out
+
+
+def test_a_lora_step_moves_the_adapters(monkeypatch, capsys):
+    workload = small_bart(width=16, layers=1)
+    step, arguments = lora.compile_step(workload)
+    adapters, _, loss = step(*arguments)
+    assert np.isfinite(loss)
+    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), adapters, arguments[0])))
+    monkeypatch.setattr(lora, "TRAINED", {"small": workload})
+    monkeypatch.setattr(lora, "ask_transformers", no_peer)
+    main(["lora"])
+    assert "| small " in capsys.readouterr().out
 
 
 @pytest.mark.slow

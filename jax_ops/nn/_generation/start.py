@@ -1,5 +1,6 @@
 """Runs a model over a request's inputs and prompt, up to where a search takes over."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -28,6 +29,9 @@ class Decoder(NamedTuple):
         """The logits, `[rows, vocabulary]`, that follow the first `length` tokens."""
         newest = sequences[:, length - 1, None]
         tokens = jnp.where(newest == NO_TOKEN, 0, newest)
+        # Read from the class, since a wrapper that forwards attributes may treat layers apart.
+        if getattr(type(self.model), "_layers_fill_alike", False):
+            past = _with_one_table(past)
         logits, longer = _step(self.model, tokens, DecoderCache(past, self.memory), self.padding)
         return logits[:, 0].astype(jnp.float32), longer.past
 
@@ -82,6 +86,11 @@ def repeat_rows(x: Array, count: int) -> Array:
     """`jnp.repeat` along the batch, in a form that leaves a sharded one in place."""
     rows, *rest = x.shape
     return jnp.broadcast_to(x[:, None], (rows, count, *rest)).reshape(rows * count, *rest)
+
+
+def _with_one_table(past: Past) -> Past:
+    """Lets XLA keep the books of the first layer alone, which saves four kernels a layer."""
+    return tuple(dataclasses.replace(past[0], _key=x._key, _value=x._value) for x in past)
 
 
 def _step(

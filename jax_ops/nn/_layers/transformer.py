@@ -32,9 +32,16 @@ class EncoderLayer(nnx.Module):
         self, x: Array, visible: Array | None, bias: Array | None, rngs: nnx.Rngs | None
     ) -> Array:
         attention = self.self_attention
-        h = attention.enter(x)
-        tokens = KVCache.from_projected(*attention.keys_and_values(h), visible)
-        update = attention.attend(attention.queries(h), tokens, bias, AttentionOptions())
+
+        # Training then norms `x` again instead of keeping the result. No large product is repeated.
+        @jax.checkpoint
+        def project(x: Array) -> tuple[Array, ...]:
+            h = attention.enter(x)
+            return attention.queries(h), *attention.keys_and_values(h)
+
+        query, key, value = project(x)
+        tokens = KVCache.from_projected(key, value, visible)
+        update = attention.attend(query, tokens, bias, AttentionOptions())
         return self.feed_forward(attention.leave(x, update, rngs), rngs)
 
 

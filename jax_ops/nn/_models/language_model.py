@@ -23,6 +23,8 @@ class LanguageModel(nnx.Module):
     """Built from the dictionary in a transformers `config.json`."""
 
     ignores_padding: ClassVar = True
+    # Every layer's cache has the same slots filled and visible.
+    _layers_fill_alike: ClassVar = True
     # What a config that does not mention `tie_word_embeddings` means.
     _is_tied_by_default: ClassVar[bool] = True
     # Set by `load_pretrained`.
