@@ -1,6 +1,6 @@
 """Trains the pyramid cell on scikit-learn's handwritten digits, and plots what its banks hold.
 
-Each pixel is a patch, and the classifier reads the mean of the coarse stream after three steps.
+Each pixel is a patch, and the classifier reads the mean of the coarse stream after four steps.
 """
 
 import argparse
@@ -21,7 +21,8 @@ from jax_ops.nn import PyramidCell, PyramidState
 from jax_ops.pyramid import Banks
 
 FEATURES, RANK, VALUE_DIM, HUBS = 32, 8, 16, 4
-RECURRENT_STEPS = 3
+# With fewer, what the patch bank holds would not reach the coarse stream.
+RECURRENT_STEPS = 4
 BATCH = 32
 
 
