@@ -16,6 +16,7 @@ from jax_ops._primitive import Arrays, Kernel
 _CORE_RANK = 4
 # The backward pass takes this much workspace at most, unless a single head needs more.
 _WORKSPACE_BYTES = 160 * 2**20
+_MOST_BACKWARD_VECTORS = 2**31 - 1
 
 
 def result_types(
@@ -50,6 +51,19 @@ def _why_unfit(
         return f"query has D = {depth}, and the kernels take multiples of {step} up to {deepest}"
     if max(sizes) > native.match_attention_max_side:
         return f"{shapes}, and the kernels' axes end at {native.match_attention_max_side}"
+    return None
+
+
+def _why_no_backward(
+    query: jax.ShapeDtypeStruct, key: jax.ShapeDtypeStruct, *others: Any, **options: Any
+) -> str | None:
+    if cause := _why_unfit(query, key, *others, **options):
+        return cause
+    vectors = max(math.prod(x.shape[:-1]) for x in (query, key))
+    if vectors > _MOST_BACKWARD_VECTORS:
+        return (
+            f"query or key has {vectors} vectors, and the kernel ends at {_MOST_BACKWARD_VECTORS}"
+        )
     return None
 
 
@@ -101,4 +115,6 @@ def _backward(*operands: Array, **options: Any) -> Arrays:
 
 
 FORWARD_KERNELS = {"cuda": Kernel(with_few_axes(_forward, core_rank=_CORE_RANK), _why_unfit)}
-BACKWARD_KERNELS = {"cuda": Kernel(with_few_axes(_backward, core_rank=_CORE_RANK), _why_unfit)}
+BACKWARD_KERNELS = {
+    "cuda": Kernel(with_few_axes(_backward, core_rank=_CORE_RANK), _why_no_backward)
+}

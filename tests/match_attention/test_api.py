@@ -118,6 +118,22 @@ def test_what_the_kernels_do_not_serve(operands, radius, cause):
 
 
 @pytest.mark.cuda_build
+@pytest.mark.parametrize(("width", "calls"), [(2**15 - 1, 2), (2**15, 1)])
+def test_a_size_past_the_backward_kernel_takes_the_reference(width, calls):
+    def training(implementation, *operands):
+        function = functools.partial(match_attention, implementation=implementation)
+        out, pull_back = jax.vjp(function, *operands)
+        return pull_back(out)
+
+    operands = types(queries=(1, 3, 5), keys=(1, 2**14, width)).values()
+    lowered = lowered_for("cuda", functools.partial(training, None), *operands)
+    assert len(kernel_calls(lowered)) == calls
+    if calls == 1:
+        with pytest.raises(ValueError, match="2147483648 vectors"):
+            lowered_for("cuda", functools.partial(training, "cuda"), *operands)
+
+
+@pytest.mark.cuda_build
 def test_training_is_two_custom_calls_whose_workspace_stops_growing_with_the_batch():
     def workspace(batch):
         operands = types((batch, 544, 960), (batch, 544, 960), depth=16, dtype=jnp.float16)
