@@ -27,7 +27,10 @@ def test_public_names():
         "explain",
         "match_attention",
         "matrix_function",
+        "polar",
         "pyramid",
+        "qr",
+        "svd",
         "tree_eigh",
     ]
 

@@ -20,6 +20,7 @@ class Case:
         unfit_cause: A pattern for the reason that the error then gives.
         targets: The custom calls that the operator and its derivatives make.
         has_cpu_kernel: Whether it makes them on the CPU too.
+        gradient_has_kernel: False if differentiation runs the reference alone.
         calls: How many custom calls one evaluation makes on a GPU.
         stacked: How many arrays of an operand's size it joins into one for its kernel.
         tolerance: For float32 results and derivatives, relative to their largest entry.
@@ -33,6 +34,7 @@ class Case:
     unfit_cause: str
     targets: Sequence[str]
     has_cpu_kernel: bool = False
+    gradient_has_kernel: bool = True
     calls: int = 1
     stacked: int = 1
     tolerance: float = 2e-5

@@ -31,7 +31,7 @@ def specs_for(case, spec, shared):
     return tuple(P() if i in shared else spec for i in range(case.arity))
 
 
-def run_sharded(case, function, operands, mesh, specs):
+def run_sharded(case, function, operands, mesh, specs, has_kernel=True):
     """The results, from a program that is checked to move no operand between devices."""
     placed = jax.device_put(tuple(operands), tuple(NamedSharding(mesh, spec) for spec in specs))
     with jax.set_mesh(mesh):
@@ -40,7 +40,7 @@ def run_sharded(case, function, operands, mesh, specs):
     hlo = compiled.as_text()
     for collective in ("all-gather", "all-to-all", "collective-permute"):
         assert collective not in hlo
-    assert ('custom_call_target="jax_ops_' in hlo) == case.has_cpu_kernel
+    assert ('custom_call_target="jax_ops_' in hlo) == (has_kernel and case.has_cpu_kernel)
     return results
 
 
@@ -70,7 +70,8 @@ def test_nested_vmap_over_two_sharded_axes(case, shared, axis_type):
 def test_grad_over_a_sharded_axis(case, shared, axis_type):
     mesh, operands = cpu_mesh(axis_type), case.operands(8, shared=shared)
     specs = specs_for(case, P(("x", "y")), shared)
-    results = run_sharded(case, gradient_of(case.function), operands, mesh, specs)
+    gradient = gradient_of(case.function)
+    results = run_sharded(case, gradient, operands, mesh, specs, case.gradient_has_kernel)
     expected = in_float64(gradient_of(mapped(case.formula, shared)), *operands)
     assert_close(results, expected, case.tolerance)
 

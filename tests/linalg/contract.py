@@ -83,6 +83,7 @@ CASES = [
         formula=weighted_spectrum.formula,
         example=lambda rng: [matrices.lopsided(rng, _N), rng.uniform(0.1, 1, _N)],
         unfit=float32((16385, 16385), (16385,)),
+        gradient_has_kernel=False,
         **_ON_EIGH_KERNELS,
     ),
     Case(
