@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_ops._primitive import Arrays, Implementation, Kernel, Operator, Options
+from jax_ops._primitive import Arrays, Implementation, Kernel, Operator, Options, in_terms_of
 
 
 class OperatorWithBackward(Operator):
@@ -72,13 +72,10 @@ class OperatorWithBackward(Operator):
         count = len(self._core_ranks)
 
         def reference(*operands: Array, **options: Hashable) -> Arrays:
-            def function(*moved: Array) -> Arrays:
-                changed = dict(zip(moving, moved, strict=True))
-                primals = [changed.get(i, x) for i, x in enumerate(operands[:count])]
-                return list(self._reference(*primals, **options))
-
-            tangents = operands[-len(moving) :]
-            return jax.jvp(function, tuple(operands[i] for i in moving), tangents)[1]
+            function, moved = in_terms_of(
+                lambda *xs: list(self._reference(*xs, **options)), operands[:count], moving
+            )
+            return jax.jvp(function, moved, operands[-len(moving) :])[1]
 
         return _Linear(
             f"{self.name}_tangent",

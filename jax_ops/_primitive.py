@@ -38,6 +38,18 @@ def require_implementation(name: str, implementation: object) -> None:
         )
 
 
+def in_terms_of[R](
+    function: Callable[..., R], operands: Arrays, moving: Sequence[int]
+) -> tuple[Callable[..., R], tuple[Array, ...]]:
+    """`function` of only the operands numbered in `moving`, and those operands."""
+
+    def narrowed(*moved: Array) -> R:
+        changed = dict(zip(moving, moved, strict=True))
+        return function(*(changed.get(i, x) for i, x in enumerate(operands)))
+
+    return narrowed, tuple(operands[i] for i in moving)
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """An operator's custom call on one platform. Both functions also take the static options.
@@ -202,12 +214,10 @@ class Operator:
                 primals, tangents, implementation=implementation, **dict(options)
             )
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-        def reference(moved: dict[int, Array]) -> Arrays:
-            operands = [moved.get(i, x) for i, x in enumerate(primals)]
-            return self._batched_reference(operands, options)
-
-        results, result_tangents = jax.jvp(reference, ({i: primals[i] for i in moving},), (moving,))
+        reference, moved = in_terms_of(
+            lambda *xs: self._batched_reference(xs, options), primals, tuple(moving)
+        )
+        results, result_tangents = jax.jvp(reference, moved, tuple(moving.values()))
         # The reference has to run anyway, so a kernel beside it would only add time.
         if implementation == "cuda":
             results = self._apply(*primals, implementation=implementation, options=options)

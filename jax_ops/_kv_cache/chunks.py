@@ -1,7 +1,4 @@
-"""The reference and its gradients, a few rows at a time, so that memory is linear in the length.
-
-Both take operands with any number of batch axes.
-"""
+"""The reference and its gradients, a few rows at a time, so that memory is linear in the length."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,7 +10,7 @@ from jax import Array, lax
 
 from jax_ops._batch import for_each_example
 from jax_ops._kv_cache import reference
-from jax_ops._primitive import Arrays
+from jax_ops._primitive import Arrays, in_terms_of
 
 MOST_ROWS = 256
 # The axis that holds the rows of the query, the bias and the mask, by operand.
@@ -21,7 +18,7 @@ _ROW_AXES = {0: -3, 6: -2, 7: -2}
 
 
 def attend(*operands: Array, **options: Any) -> Array:
-    """The query must have the full batch axes."""
+    """One example."""
 
     def write(out: Array, start: Array, _: Array, count: int) -> Array:
         part = _attend_to_rows(_rows(operands, start, count), start, operands[0], options)
@@ -33,15 +30,13 @@ def attend(*operands: Array, **options: Any) -> Array:
 
 
 def gradients(moving: Sequence[int], operands: Arrays, cotangent: Array, **options: Any) -> Arrays:
-    """Those of the operands in `moving`, each in its operand's shape."""
+    """Those of the operands in `moving`, each in its operand's shape, batch axes included."""
 
     def pull_back(parts: Arrays, start: Array | int, cotangent: Array) -> Arrays:
-        def function(*moved: Array) -> Array:
-            changed = dict(zip(moving, moved, strict=True))
-            every = [changed.get(i, x) for i, x in enumerate(parts)]
-            return _attend_to_rows(every, start, operands[0], options)
-
-        return jax.vjp(function, *(parts[i] for i in moving))[1](cotangent)
+        function, moved = in_terms_of(
+            lambda *xs: _attend_to_rows(xs, start, operands[0], options), parts, moving
+        )
+        return jax.vjp(function, *moved)[1](cotangent)
 
     def add(sums: Arrays, start: Array, is_new: Array, count: int) -> Arrays:
         own = lax.dynamic_slice_in_dim(cotangent, start, count, -3)

@@ -20,7 +20,7 @@ NO_LIMIT = 2**31 - 1
 MOST_AXES, _TILE, _LARGEST_BLOCKED_DIM = 6, 64, 128
 # The decoding kernel reads the keys once for this many queries. With few such tasks, it wins by
 # splitting the slots over the device, which the blocked kernel does not.
-_DECODED_AT_ONCE, FEWEST_BLOCKED_TASKS = 8, 192
+_DECODED_AT_ONCE, _FEWEST_BLOCKED_TASKS = 8, 192
 
 
 def _why_unfit(query: Any, key: Any, *_: object, **__: object) -> str | None:
@@ -64,7 +64,7 @@ def _is_blocked_faster(batch: tuple[int, ...], query: Array, key: Array) -> bool
     beams, stored, queries = query.shape[-4], key.shape[-4], _queries_of_head(query, key)
     tasks = stored * _ceil(beams // stored * queries, _DECODED_AT_ONCE)
     blocks = beams * _ceil(queries, 2 * _TILE)
-    return tasks >= 2 * blocks and math.prod(batch) * key.shape[-2] * tasks >= FEWEST_BLOCKED_TASKS
+    return tasks >= 2 * blocks and math.prod(batch) * key.shape[-2] * tasks >= _FEWEST_BLOCKED_TASKS
 
 
 def _attributes(scale: float, left: int | None, right: int | None) -> dict[str, Any]:

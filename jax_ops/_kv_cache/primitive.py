@@ -23,8 +23,10 @@ def _results(
 
 def _reference(*operands: Array, saves: bool = False, **options: Any) -> Arrays:
     out = chunks.attend(*operands, **options)
+    if not saves:
+        return [out]
     softmaxes = kernels.softmaxes_type(*operands[:2])
-    return [out, jnp.zeros_like(out, softmaxes.dtype, softmaxes.shape)] if saves else [out]
+    return [out, jnp.zeros_like(out, softmaxes.dtype, softmaxes.shape)]
 
 
 class _Attention(OperatorWithBackward):
