@@ -59,7 +59,9 @@ def test_each_link_from_start_to_end(link, card, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n", [49, 64, 65, 97, 128, 131, 192, 255, 258, 321, 384, 390])
+@pytest.mark.parametrize(
+    "n", [49, 64, 65, 97, 128, 131, 192, 255, 258, 321, 384, 390, 512, 545, 768, 790, 1024]
+)
 def test_woven_legs_alone_and_between_others(rng, n):
     a, planner = families.one_of_each(FAMILIES, n), solvers_for("float32").planner(len(FAMILIES))
     for leg in planner.legs(n):
@@ -136,7 +138,7 @@ def test_every_card_has_a_plan_for_every_size(card, dtype, batch):
         legs = planner.plan(n)
         assert [leg.size for leg in legs] + [0] == [n] + [leg.final_size for leg in legs]
         for leg in legs:
-            assert leg.link.name != "cluster"
+            assert leg.team == 1 or leg.link.name not in ("cluster", "woven")
             if leg.link.name in plans.MAIL_LINKS:
                 # Blocks that wait for each other must all run at once.
                 assert leg.teams * leg.team * leg.warps <= 8 * multiprocessors

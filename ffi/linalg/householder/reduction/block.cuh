@@ -23,7 +23,7 @@ class WholeVectors {
 
   __device__ StepSums<T> Sums(int last) const {
     const StepScalars<T>& scalars = shared_.Scalars();
-    const auto [form, square] = scalars.SumOfWarps();
+    const auto [form, square] = SumOfWarps(scalars.warp_sums);
     return {form, square, Re(reinterpret_cast<const T*>(shared_.LastRow())[last]),
             scalars.last_product, scalars.pivots[last & 1]};
   }

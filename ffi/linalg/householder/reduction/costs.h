@@ -42,6 +42,9 @@ enum Term {
   kWovenEntries,
   kWovenBusyEntries,
   kWovenBusyStored,
+  kWovenClusterStep,
+  kWovenRelayStep,
+  kWovenLayeredRows,
   kWovenRound,
   kWovenRoundEntries,
   kTermCount
@@ -55,9 +58,10 @@ template <typename T>
 inline constexpr Terms kCosts{};
 
 template <>
-inline constexpr Terms kCosts<float>{479,  137, 102, 27.2, 89.1, 0,     170,  335, 30.9, 94,  821,
-                                     22.8, 456, 782, 0,    510,  0.688, 499,  0,   8120, 140, 1960,
-                                     2060, 432, 0,   284,  141,  5.27,  6.25, 0,   61.9, 45.1};
+inline constexpr Terms kCosts<float>{479,  137,  102,  27.2, 89.1, 0,   170,  335,   30.9,
+                                     94,   821,  22.8, 456,  782,  0,   510,  0.688, 499,
+                                     0,    8120, 140,  1960, 2060, 432, 0,    207,   168,
+                                     4.17, 4.72, 3.29, 270,  203,  17,  2340, 66.6};
 template <>
 inline constexpr Terms kCosts<double>{751,  132,  51.6, 12,   85.5, 4.32, 0,   110,  26,
                                       289,  962,  14.4, 1030, 428,  0,    605, 1.02, 673,

@@ -100,7 +100,7 @@ class Lattice {
   // In the order that Sums reads them.
   __device__ void PostScalars(int last) const {
     const StepScalars<T>& own = shared_.Scalars();
-    const auto [form, square] = own.SumOfWarps();
+    const auto [form, square] = SumOfWarps(own.warp_sums);
     const int line = unsigned(last) / kTileSide<T>, last_class = line % leg_.classes;
     const bool knows_last = last_class == share_.low || last_class == share_.high;
     const bool has_corner = knows_last && share_.is_diagonal;

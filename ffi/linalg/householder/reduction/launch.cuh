@@ -38,6 +38,7 @@ struct StreamedLegs {
 };
 
 cudaError_t RunWovenLeg(const Reduction<float>& job, const Leg& leg, cudaStream_t stream);
+cudaError_t RunWovenClusterLeg(const Reduction<float>& job, const Leg& leg, cudaStream_t stream);
 
 // The `count` matrices from the `first`.
 template <typename T>

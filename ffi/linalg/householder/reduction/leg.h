@@ -26,8 +26,8 @@ inline constexpr int kMaxClasses = 16;
 inline constexpr int kMaxDirectTeam = 4;
 
 // How the blocks of a team add up their parts of a vector. Each has a file of its name. A streamed
-// leg leaves the matrix in global memory, and can only be the first. A woven one is a single
-// block with a layout of its own.
+// leg leaves the matrix in global memory, and can only be the first. A woven one is a block or
+// a cluster with a layout of its own.
 enum class Link { kAlone, kWoven, kCluster, kMailbox, kLattice, kStreamed };
 
 struct Leg {
@@ -43,7 +43,9 @@ struct Leg {
   int shared_tiles;   // For each block. Tiles that fit nowhere on chip stay in global memory.
 
   bool UsesMail() const { return link == Link::kMailbox || link == Link::kLattice; }
-  Weave AsWeave() const { return {warps == kMaxWarps ? 16 : 8}; }
+  Weave AsWeave() const {
+    return {team > 4 ? 64 : team > 1 ? 32 : warps == kMaxWarps ? 16 : 8, team};
+  }
 
   // The most that a block has of a matrix of `left` lines.
   int BlockLines(int left) const { return classes ? Crossed(0, classes).Lines(left) : left; }

@@ -4,6 +4,7 @@
 #include <limits>
 #include <map>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 namespace jax_ops::linalg::reduction {
@@ -14,21 +15,25 @@ constexpr int kLanes = 32;
 
 bool ArrangeWoven(const Planner& planner, Leg& leg) {
   const Weave weave = leg.AsWeave();
-  const DeviceLimits& device = planner.device;
+  const Device& device = planner.device;
   const int bytes = weave.SharedBytes(leg.size);
-  if (weave.Bands(leg.size) > Weave::kMostBands || bytes > device.shared_per_block) return false;
+  if (weave.Bands(leg.size) > weave.MostBands() || bytes > device.shared_per_block) return false;
   leg.resident = std::min({weave.MostResident(weave.KernelBands(leg.size)),
                            device.shared_per_multiprocessor / (bytes + kReservedSharedBytes),
                            CeilDiv(planner.batch, device.multiprocessors)});
-  leg.rounds = CeilDiv(planner.batch, leg.resident * device.multiprocessors);
+  const int teams =
+      leg.team == 1 ? leg.resident * device.multiprocessors : device.clusters[0][leg.team];
+  if (teams == 0) return false;
+  leg.rounds = CeilDiv(planner.batch, teams);
   leg.teams = CeilDiv(planner.batch, leg.rounds);
   return true;
 }
 
 // Of a thread, when `size` rows are left.
 float WovenEntries(const Leg& leg, float size) {
-  const float rows = size / leg.AsWeave().side + 0.5f;
-  return rows * (rows + 1) / 2;
+  const Weave weave = leg.AsWeave();
+  const float rows = size / weave.side + 0.5f;
+  return weave.Layers() * rows * (rows + 1) / 2;
 }
 
 // Fills in what follows from the leg's shape, and says whether it fits.
@@ -65,12 +70,15 @@ Terms LineTerms(const Planner& planner, const Leg& leg, int left) {
     return terms;
   }
   if (leg.link == Link::kWoven) {
-    const float held = WovenEntries(leg, Weave::kHeldBands * leg.AsWeave().BandRows());
+    const Weave weave = leg.AsWeave();
+    const float held = WovenEntries(leg, weave.HeldBands() * weave.BandRows());
     const float entries = WovenEntries(leg, (left - 0.5f) * format.tile_side);
     const float busy = static_cast<float>(leg.resident * leg.warps) / kMaxWarps;
     add(kWovenStep, 1), add(kWovenBusyStep, busy);
     add(kWovenEntries, entries), add(kWovenBusyEntries, busy * entries);
     add(kWovenBusyStored, busy * std::max(entries - held, 0.0f));
+    add(kWovenClusterStep, leg.team > 1), add(kWovenRelayStep, weave.Relays());
+    add(kWovenLayeredRows, weave.Layers() > 1 ? float(left) * format.tile_side / weave.side : 0);
     return terms;
   }
   const int tiles = leg.BlockTiles(left), lines = leg.BlockLines(left);
@@ -123,16 +131,18 @@ float StartTime(const Planner& planner, const Leg& leg) {
   return Time(planner, terms) + terms[kLaunch] * (leg.team > 1 ? 5000 : 2000);
 }
 
-// Of the legs with the same link and warps, the one that is fastest for the first rows.
+// Of the legs with the same link and warps, the one that is fastest for the first rows. Woven ones
+// are few, and all stay.
 std::vector<Leg> Contenders(const Planner& planner, int size) {
-  std::map<std::pair<Link, int>, std::pair<float, Leg>> fastest;
+  std::map<std::tuple<Link, int, int>, std::pair<float, Leg>> fastest;
   for (const Leg& leg : planner.Legs(size)) {
     // The costs take it that the tiles in global memory are few enough to stay in L2.
     const int on_chip = leg.warps * planner.format.register_tiles + leg.shared_tiles;
     const bool has_tiles = leg.link != Link::kStreamed && leg.link != Link::kWoven;
     if (has_tiles && 2 * leg.BlockTiles(leg.lines) > 3 * on_chip) continue;
     const float time = Time(planner, LineTerms(planner, leg, leg.lines));
-    auto& best = fastest.try_emplace({leg.link, leg.warps}, time, leg).first->second;
+    const int team = leg.link == Link::kWoven ? leg.team : 0;
+    auto& best = fastest.try_emplace({leg.link, leg.warps, team}, time, leg).first->second;
     if (time < best.first) best = {time, leg};
   }
   std::vector<Leg> legs;
@@ -152,7 +162,10 @@ std::vector<Leg> Planner::Legs(int size) const {
     if (suits && Arrange(*this, leg)) legs.push_back(leg);
   };
   for (int warps = 1; warps <= kMaxWarps; warps *= 2) offer(Link::kAlone, 1, warps);
-  if (format.can_weave) offer(Link::kWoven, 1, 2), offer(Link::kWoven, 1, kMaxWarps);
+  if (format.can_weave) {
+    offer(Link::kWoven, 1, 2);
+    for (const int team : {1, 2, 4, 8}) offer(Link::kWoven, team, kMaxWarps);
+  }
   for (int resident = 1; resident <= 2; ++resident) {
     const int warps = kMaxWarps / resident;
     for (int team = 2; team <= kMaxCluster; ++team) offer(Link::kCluster, team, warps);

@@ -55,7 +55,8 @@ cudaError_t FindPlan(int batch, int n, std::vector<Leg>& legs) {
 template <typename T>
 cudaError_t RunAnyLeg(const Reduction<T>& job, const Leg& leg, cudaStream_t stream) {
   if constexpr (kFormat<T>.can_weave) {
-    if (leg.link == Link::kWoven) return RunWovenLeg(job, leg, stream);
+    if (leg.link == Link::kWoven)
+      return (leg.team == 1 ? RunWovenLeg : RunWovenClusterLeg)(job, leg, stream);
   }
   switch (leg.link) {
     case Link::kAlone:

@@ -24,6 +24,13 @@ struct alignas(2 * sizeof(Real)) Forms {
   __device__ void operator+=(const Forms& other) { form += other.form, square += other.square; }
 };
 
+template <typename Real>
+__device__ Forms<Real> SumOfWarps(const Forms<Real> (&s)[kMaxWarps]) {
+  static_assert(kMaxWarps == 8);
+  const auto sum = [](Forms<Real> x, Forms<Real> y) { return x += y, x; };
+  return sum(sum(sum(s[0], s[1]), sum(s[2], s[3])), sum(sum(s[4], s[5]), sum(s[6], s[7])));
+}
+
 template <typename T>
 struct alignas(16) StepScalars {
   using Real = RealOf<T>;
@@ -36,13 +43,6 @@ struct alignas(16) StepScalars {
   Real diagonal;
   Real corner;
   uint64_t arrivals[2];  // A cluster's barriers.
-
-  __device__ Forms<Real> SumOfWarps() const {
-    static_assert(kMaxWarps == 8);
-    const auto sum = [](Forms<Real> x, Forms<Real> y) { return x += y, x; };
-    const Forms<Real>* s = warp_sums;
-    return sum(sum(sum(s[0], s[1]), sum(s[2], s[3])), sum(sum(s[4], s[5]), sum(s[6], s[7])));
-  }
 };
 
 template <typename T>
