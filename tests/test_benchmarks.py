@@ -221,6 +221,15 @@ def test_launches_are_summed_by_stage():
     assert Table.latest[-1] == "| total | 7.50 (25.97) |"
 
 
+def test_a_finish_that_writes_no_vectors_has_no_floor():
+    def floor(*kernels):
+        calls = [[Launch(f"eigh::finish::{name}<float>", 0, 1) for name in kernels]]
+        return stages.by_stage(Row(1000, 1000), summarize_launches(calls))["finish"]["floor_ms"]
+
+    assert floor("Sort") is None
+    assert floor("Sort", "Write") == pytest.approx(1e3 * 8e9 / 3e12)
+
+
 @pytest.mark.slow
 def test_whole_programs_report_both_sides(benchmark_report, monkeypatch):
     monkeypatch.setattr(programs, "TREES", {"three": [3, 3, 12]})

@@ -55,9 +55,11 @@ def by_stage(row: Row, kernels: list[KernelTime]) -> dict[str, dict[str, Any]]:
     stages = {}
     for stage in (*_STAGES, _OTHER):
         if own := [kernel for kernel in kernels if _stage_of(kernel.name) == stage]:
+            # Where the back-transform writes the vectors itself, only the values are left to sort.
+            is_slight = stage == "finish" and not any("Write" in kernel.name for kernel in own)
             stages[stage] = {
                 "ms": sum(kernel.ms for kernel in own),
-                "floor_ms": _floor_ms(row, stage),
+                "floor_ms": None if is_slight else _floor_ms(row, stage),
                 "kernels": [kernel._asdict() for kernel in own],
             }
     return stages

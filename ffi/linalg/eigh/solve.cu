@@ -6,6 +6,7 @@
 
 #include "common/device.h"
 #include "linalg/eigh/stages.h"
+#include "linalg/householder/strips.h"
 #include "linalg/parts.h"
 
 namespace jax_ops::linalg::eigh {
@@ -15,7 +16,8 @@ namespace {
 constexpr int kFewPerMultiprocessor = 3;
 
 template <typename T>
-cudaError_t SolvePart(const Problem<T>& problem, std::byte* buffer, cudaStream_t stream) {
+cudaError_t SolvePart(const Problem<T>& problem, std::byte* buffer, const DeviceLimits& device,
+                      cudaStream_t stream) {
   using Real = RealOf<T>;
   const int batch = problem.batch, n = problem.n, count = problem.count;
   Arena arena(buffer, batch);
@@ -46,6 +48,13 @@ cudaError_t SolvePart(const Problem<T>& problem, std::byte* buffer, cudaStream_t
   if (!finish.IsInPlace()) JAX_OPS_CUDA_TRY(finish.SelectVectors(stream));
   const householder::BackTransform<T> back{batch, n,          work.reflectors,  work.vectors,
                                            count, work.spare, work.partial_sums};
+  if constexpr (std::is_same_v<T, float>) {
+    namespace strips = householder::strips;
+    const strips::Columns columns{{problem.vectors, int64_t{n} * count},
+                                  finish.IsInPlace() ? work.order : Batched<int>{},
+                                  {problem.values, count}};
+    if (strips::Suits(back, device)) return strips::Run(back, columns, device, stream);
+  }
   JAX_OPS_CUDA_TRY(back.Run(stream));
   return finish.WriteVectors(stream);
 }
@@ -56,7 +65,7 @@ cudaError_t SolveLarge(const Problem<T>& problem, std::span<std::byte> workspace
   const int part = PartSize<Workspace<T>>(workspace.size(), problem.batch, device.multiprocessors,
                                           problem.n, problem.vectors ? problem.count : 0);
   for (int64_t first = 0; first < problem.batch; first += part) {
-    JAX_OPS_CUDA_TRY(SolvePart(problem.Slice(first, part), workspace.data(), stream));
+    JAX_OPS_CUDA_TRY(SolvePart(problem.Slice(first, part), workspace.data(), device, stream));
   }
   return cudaSuccess;
 }

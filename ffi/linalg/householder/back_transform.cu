@@ -203,9 +203,6 @@ cudaError_t BackTransform<T>::Run(cudaStream_t stream) const {
   using namespace back_transform;
   DeviceLimits device;
   JAX_OPS_CUDA_TRY(ReadCurrentLimits(device));
-  if constexpr (std::is_same_v<T, float>) {
-    if (strips::Suits(*this, device)) return strips::Run(*this, device, stream);
-  }
   const Panels<T> panels{n};
   const int all = panels.Count(), side = RoundUp(panels.GramSide(), kStrip);
   JAX_OPS_CUDA_TRY(Launch(ClearCorners<T>, {dim3(1, all, batch), kClearThreads}, stream, *this));

@@ -25,6 +25,7 @@ struct BackTransform {
   Batched<T> scratch;
   std::span<T> partial_sums;  // Lets a small batch's products be split over more blocks.
 
+  // Enough for strips.h too.
   static int ScratchLength(int n);
 
   static int64_t PartialSumsLength(int batch, int n) {

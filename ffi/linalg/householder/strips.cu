@@ -3,11 +3,13 @@
 // A *line* is 64 reflectors V. They turn the rows E into E + Y V, with Y = (E V^T) S, where -S is
 // the inverse of the upper triangle of V V^T with its diagonal halved. One sweep along E applies
 // two lines and projects on the next two, so E is read and written once for every 128 reflectors.
-// The second line of a pair sees what the first has done through Y_0 V_0 V_1^T.
+// The second line of a pair sees what the first has done through Y_0 V_0 V_1^T. The last sweep
+// finds the vectors' peaks, and the strip is then written out while it is still in L2.
 
 #include "linalg/householder/strips.h"
 
 #include "common/warpgroup.cuh"
+#include "linalg/peak.h"
 
 namespace jax_ops::linalg::householder::strips {
 namespace back_transform {
@@ -124,32 +126,36 @@ __device__ __forceinline__ void PackPair(const BackTransform<float>& job) {
 template <typename Worker>
 __device__ __forceinline__ void Walk(const Layout& layout, Worker& worker) {
   const auto meets = [&](int line, int column) { return column <= line && line < layout.lines; };
-  for (int first = 0; first - 2 < layout.lines; first += 2) {
+  // Sweeps go back and forth, so that each starts on what is still in L2.
+  const auto sweep = [&](int first, auto move_on) {
     const int columns = min(first + 2, layout.lines);
-    // Sweeps go back and forth, so that each starts on what is still in L2.
     const bool goes_back = first % 4 != 0;
-    const int next_start = first >= layout.lines ? layout.lines
-                           : goes_back           ? 0
-                                                 : min(first + 4, layout.lines) - 1;
+    const int next_start = goes_back ? 0 : min(first + 4, layout.lines) - 1;
     for (int left = columns - 1; left >= 0; --left) {
       const int column = goes_back ? left : columns - 1 - left;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (meets(first - 2 + i, column)) worker.Apply(i, layout.Reflectors(first - 2 + i, column));
       }
-      const int next = left == 0 ? next_start : goes_back ? column - 1 : column + 1;
+      move_on(column, left == 0 ? next_start : goes_back ? column - 1 : column + 1);
+    }
+  };
+  int first = 0;
+  for (; first < layout.lines; first += 2) {
+    sweep(first, [&](int column, int next) {
       worker.MoveOn(column, /*has_changed=*/column < first, next);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (meets(first + i, column)) worker.Project(i, layout.Reflectors(first + i, column));
       }
-    }
-    if (first < layout.lines) worker.Weigh(0, layout.Weights(first));
+    });
+    worker.Weigh(0, layout.Weights(first));
     if (first + 1 < layout.lines) {
       worker.Correct(layout.Overlap(first + 1));
       worker.Weigh(1, layout.Weights(first + 1));
     }
   }
+  sweep(first, [&](int column, int next) { worker.Finish(column, next); });
 }
 
 struct Copier {
@@ -162,12 +168,20 @@ struct Copier {
   __device__ void Project(int, int tile) { Correct(tile); }
   __device__ void Weigh(int, int tile) { Correct(tile); }
   __device__ void MoveOn(int, bool, int) {}
+  __device__ void Finish(int, int) {}
 };
 
 class Strip {
  public:
-  __device__ __forceinline__ Strip(const BackTransform<float>& job, Ring& ring, int first_row)
-      : job_(job), ring_(ring), row_(first_row + Square::Row(0)) {
+  __device__ __forceinline__ Strip(const BackTransform<float>& job, const Columns& columns,
+                                   Ring& ring)
+      : job_(job), columns_(columns), ring_(ring) {
+    for (int half = 0; half < 2; ++half) {
+      const int place = Place(half);
+      rows_[half] = place >= job.count ? -1
+                    : columns.order    ? columns.order[blockIdx.y][place]
+                                       : place;
+    }
     Fetch(0);
   }
 
@@ -184,13 +198,48 @@ class Strip {
   }
 
   __device__ __forceinline__ void MoveOn(int column, bool has_changed, int next_column) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int half = i / 4, offset = column * kSide + Square::QuadColumn(i % 4);
-      if (has_changed && IsInside(half, offset)) At(half, offset) = vectors_.GetQuad(half, i % 4);
-    }
+    if (has_changed) Keep(column);
     halves_.Split(vectors_);
     Fetch(next_column);
+  }
+
+  __device__ __forceinline__ void Finish(int column, int next_column) {
+    Keep(column);
+    Peak<float> here[2];
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const int half = i / 16, quad = i / 4 % 4;
+      here[half].Offer(vectors_.GetQuad(half, quad)[i % 4],
+                       column * kSide + Square::QuadColumn(quad) + i % 4);
+    }
+    Fetch(next_column);
+    peaks_[0].Merge(here[0]), peaks_[1].Merge(here[1]);
+  }
+
+  // A thread reads only what it wrote itself.
+  __device__ __forceinline__ void WriteColumns() {
+    constexpr int kQuadsAtOnce = 16;
+    float signs[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Peak<float>& peak = peaks_[half];
+      peak.Merge(FromPartner(peak, 1)), peak.Merge(FromPartner(peak, 2));
+      const float value = columns_.values[blockIdx.y][min(Place(half), job_.count - 1)];
+      signs[half] = peak.Orient(!isnan(value)).factor;
+    }
+    float* to = columns_.matrices[blockIdx.y] + Place(0);
+#pragma unroll 1
+    for (int first = Square::QuadColumn(0); first < job_.n; first += 16 * kQuadsAtOnce) {
+      Quad<float> quads[2 * kQuadsAtOnce];
+#pragma unroll
+      for (int i = 0; i < 2 * kQuadsAtOnce; ++i) quads[i] = Get(i % 2, first + i / 2 * 16);
+#pragma unroll
+      for (int i = 0; i < 8 * kQuadsAtOnce; ++i) {
+        const int half = i % 2, c = i / 2 % 4, offset = first + i / 8 * 16 + c;
+        if (IsInside(half, offset))
+          to[offset * job_.count + 8 * half] = signs[half] * quads[i / 8 * 2 + half][c];
+      }
+    }
   }
 
  private:
@@ -199,30 +248,46 @@ class Strip {
     ring_.AddProduct<kTransposed>(turn_++, total, left);
   }
 
+  // Among the results. The block's first warpgroup has no strip.
+  __device__ static int Place(int half) {
+    const int strip = blockIdx.x * (blockDim.x / kThreads - 1) + threadIdx.x / kThreads - 1;
+    return strip * kSide + Square::Row(half);
+  }
+
   __device__ bool IsInside(int half, int offset) const {
-    return row_ + 8 * half < job_.count && offset < job_.n;
+    return rows_[half] >= 0 && offset < job_.n;
   }
   __device__ Quad<float>& At(int half, int offset) const {
-    return QuadAt(job_.vectors[blockIdx.y] + (row_ + 8 * half) * RowStride(job_.n) + offset);
+    return QuadAt(job_.vectors[blockIdx.y] + (rows_[half] * RowStride(job_.n) + offset));
+  }
+  __device__ Quad<float> Get(int half, int offset) const {
+    return IsInside(half, offset) ? At(half, offset) : Quad<float>{};
   }
 
   __device__ __forceinline__ void Fetch(int column) {
-    vectors_.Load([&](int half, int offset) {
-      offset += column * kSide;
-      return IsInside(half, offset) ? At(half, offset) : Quad<float>{};
-    });
+    vectors_.Load([&](int half, int offset) { return Get(half, column * kSide + offset); });
+  }
+
+  __device__ __forceinline__ void Keep(int column) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int half = i / 4, offset = column * kSide + Square::QuadColumn(i % 4);
+      if (IsInside(half, offset)) At(half, offset) = vectors_.GetQuad(half, i % 4);
+    }
   }
 
   const BackTransform<float>& job_;
+  const Columns& columns_;
   Ring& ring_;
-  const int row_;
+  int rows_[2];  // Negative past the last vector.
+  Peak<float> peaks_[2];
   unsigned turn_ = 0;
   Square vectors_, projections_[2] = {};
   Halves halves_, multiples_[2] = {};
 };
 
 // The first warpgroup only copies tiles, and gives its registers to the others.
-__device__ __forceinline__ void Transform(const BackTransform<float>& job) {
+__device__ __forceinline__ void Transform(const BackTransform<float>& job, const Columns& columns) {
   Ring& ring = *DynamicShared<Ring>();
   const int group = WarpIndex() / 4, strips = blockDim.x / kThreads - 1;
   if (threadIdx.x == 0) ring.Initialize(4 * strips);
@@ -233,15 +298,16 @@ __device__ __forceinline__ void Transform(const BackTransform<float>& job) {
     if (threadIdx.x == 0) Walk(Layout(job.n), copier);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    Strip strip(job, ring, (blockIdx.x * strips + group - 1) * kSide);
+    Strip strip(job, columns, ring);
     Walk(Layout(job.n), strip);
+    strip.WriteColumns();
   }
 }
 
 #else
 
 __device__ void PackPair(const BackTransform<float>&) {}
-__device__ void Transform(const BackTransform<float>&) {}
+__device__ void Transform(const BackTransform<float>&, const Columns&) {}
 
 #endif
 
@@ -251,8 +317,9 @@ __global__ void __launch_bounds__(warpgroup::Bound(2 * kThreads), 1)
 }
 
 __global__ void __launch_bounds__(warpgroup::Bound(3 * kThreads), 1)
-    TransformStrips(const __grid_constant__ BackTransform<float> job) {
-  Transform(job);
+    TransformStrips(const __grid_constant__ BackTransform<float> job,
+                    const __grid_constant__ Columns columns) {
+  Transform(job, columns);
 }
 
 }  // namespace back_transform
@@ -268,14 +335,15 @@ bool Suits(const BackTransform<float>& job, const DeviceLimits& device) {
          warpgroup::IsAvailable(TransformStrips, device);
 }
 
-cudaError_t Run(const BackTransform<float>& job, const DeviceLimits& device, cudaStream_t stream) {
+cudaError_t Run(const BackTransform<float>& job, const Columns& columns, const DeviceLimits& device,
+                cudaStream_t stream) {
   const Grid pack{dim3(CeilDiv(job.n, 2 * kSide), job.batch), 2 * kThreads, sizeof(PackMemory)};
   JAX_OPS_CUDA_TRY(Launch(PackReflectors, pack, stream, job));
   const int strips = CeilDiv(job.count, kSide);
   const int per_block = strips == 1 || job.batch * strips <= device.multiprocessors ? 1 : 2;
   const Grid grid{dim3(CeilDiv(strips, per_block), job.batch), (1 + per_block) * kThreads,
                   kStages * (sizeof(Tile) + 2 * sizeof(uint64_t))};
-  return Launch(TransformStrips, grid, stream, job);
+  return Launch(TransformStrips, grid, stream, job, columns);
 }
 
 }  // namespace jax_ops::linalg::householder::strips
