@@ -165,6 +165,48 @@ __device__ __forceinline__ void StartSharedStep(float (&d)[32], uint32_t left, u
   JAX_OPS_STEP("left, right, adds, 1, 1, 0, 0", "r"(left));
 }
 
+#define JAX_OPS_SLICES(shape, rest, sums, ...)                                                    \
+  asm volatile(                                                                                   \
+      "{.reg .pred adds; setp.eq.b32 adds, 0, 0; .reg .b64 right;"                                \
+      " mov.b64 right, {%4, %5}; wgmma.mma_async.sync.aligned.m64n" shape " {" sums               \
+      "}, {%0, %1, %2, %3}, right, adds, 1, 1" rest ";}"                                          \
+      : "+r"(left[0]), "+r"(left[1]), "+r"(left[2]), "+r"(left[3]), "+r"(right), "+r"(high_word), \
+        __VA_ARGS__)
+#define JAX_OPS_EITHER_TYPE(columns, ...)                            \
+  if constexpr (std::is_same_v<T, float>) {                          \
+    JAX_OPS_SLICES(columns "k8.f32.tf32.tf32", "", __VA_ARGS__);     \
+  } else {                                                           \
+    JAX_OPS_SLICES(columns "k16.f32.bf16.bf16", ", 0", __VA_ARGS__); \
+  }
+#define JAX_OPS_SIXTEEN(i) JAX_OPS_EIGHT("+f", i), JAX_OPS_EIGHT("+f", i + 8)
+#define JAX_OPS_ONE "%6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21"
+#define JAX_OPS_TWO \
+  JAX_OPS_ONE ", %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37"
+#define JAX_OPS_THREE \
+  JAX_OPS_TWO ", %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53"
+
+// d += left right^T for one to three slices of 32 columns, in TF32 or bfloat16. The fixed operands
+// pose as outputs, which gives them the first numbers.
+template <typename T, uint32_t kHighWord, int kSums>
+__device__ __forceinline__ void StartSlices(float (&d)[kSums], uint32_t (&left)[4],
+                                            uint32_t right) {
+  uint32_t high_word = kHighWord;
+  if constexpr (kSums == 16) {
+    JAX_OPS_EITHER_TYPE("32", JAX_OPS_ONE, JAX_OPS_SIXTEEN(0))
+  } else if constexpr (kSums == 32) {
+    JAX_OPS_EITHER_TYPE("64", JAX_OPS_TWO, JAX_OPS_SIXTEEN(0), JAX_OPS_SIXTEEN(16))
+  } else {
+    JAX_OPS_EITHER_TYPE("96", JAX_OPS_THREE, JAX_OPS_SIXTEEN(0), JAX_OPS_SIXTEEN(16),
+                        JAX_OPS_SIXTEEN(32))
+  }
+}
+
+#undef JAX_OPS_THREE
+#undef JAX_OPS_TWO
+#undef JAX_OPS_ONE
+#undef JAX_OPS_SIXTEEN
+#undef JAX_OPS_EITHER_TYPE
+#undef JAX_OPS_SLICES
 #undef JAX_OPS_STEP
 #undef JAX_OPS_WGMMA
 #undef JAX_OPS_EIGHT

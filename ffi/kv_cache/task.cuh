@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "common/divisor.cuh"
 #include "common/portable.h"
-#include "kv_cache/divisor.cuh"
 #include "kv_cache/problem.h"
 #include "kv_cache/products.cuh"
 

@@ -30,6 +30,15 @@ __device__ T* Row(const Arrays& batch, int64_t row = 0, int length = 0) {
   return reinterpret_cast<T*>(batch.first + blockIdx.y * batch.stride) + row * length;
 }
 
+// `rows` rows of `length` values further on in global memory. Left to itself, the compiler adds
+// up every offset anew, in 64 bits.
+template <typename T>
+__device__ T* Below(T* first, unsigned rows, unsigned length) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(rows), "r"(length * unsigned{sizeof(T)}));
+  __builtin_assume(__isGlobal(first));
+  return first;
+}
+
 __device__ inline float Widen(float x) { return x; }
 __device__ inline float Widen(BFloat16 x) {
   return __uint_as_float(static_cast<uint32_t>(x) << 16);

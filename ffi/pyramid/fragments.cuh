@@ -13,8 +13,8 @@
 
 namespace jax_ops::pyramid {
 
-// A warp works on this many cells, channels and ranks at a time.
-inline constexpr int kTileCells = 32, kTileChannels = 32, kTileRanks = 8;
+// A warp works on this many channels and ranks of a cell at a time.
+inline constexpr int kTileChannels = 32, kTileRanks = 8;
 
 __device__ inline int Slot() { return threadIdx.x % 4; }
 

@@ -1,96 +1,88 @@
-// Every cell reads the hubs. A warp multiplies 32 queries by a slice of each hub on the tensor
-// cores, and adds up the products with the cells' weights. It waits for no other warp.
+// Every cell reads the hubs, as a product over all their rows. The k-th entries of a chunk's steps
+// are one quad of a hub's ranks.
 
-#include "common/launch.cuh"
+#include "common/divisor.cuh"
 #include "pyramid/cell_tile.cuh"
 
 namespace jax_ops::pyramid {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kChunkQuads = kChunkDepth / 4;
 
-// Column n of product j is channel 4 n + j, so a lane ends with two quads for each of its cells.
-using Sums = Floats[4][2];
+// Two warpgroups share the splitting of the hubs, where their registers suffice.
+template <int kSlices>
+constexpr int kWarps = kSlices == 2 ? 8 : 4;
 
-// Adds the reads of up to kStagedHubs hubs, in the ranks from `first_rank`.
-template <typename F>
-__device__ __forceinline__ void AddReads(const HubProduct& product, const HubRoute& route,
-                                         const CellTile& tile, int first_hub, int first_rank,
-                                         int first_channel, float (*weights)[kTileCells],
-                                         Sums& sums) {
-  constexpr int kDepth = 2 * F::kRows;  // The adjacent ranks that a lane has.
-  const int rank = product.rank, channels = product.channels;
-  const int r = first_rank + kDepth * Slot(), channel = first_channel + 4 * Line();
-  const auto* matrix = Row<const typename F::Stored>(product.matrices) +
-                       unsigned((first_hub * rank + r) * channels + channel);
-  Fetched<F::kWhole, typename F::Stored> rows[kDepth];
-  const auto fetch = [&] {
-#pragma unroll
-    for (int k = 0; k < kDepth; ++k)
-      rows[k] = {matrix + unsigned(k * channels), r + k < rank ? channels - channel : 0};
-    matrix += unsigned(rank * channels);
-  };
-  fetch();
-  Floats own[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    own[i] = Load(Row(route.query) + (tile.Cell(i) * Padded(rank) + (r & ~3)), rank - (r & ~3));
-  if (first_rank == 0) StageWeights(weights, product, route.weights, tile, first_hub);
-  Left<F> queries[F::kRows][2];
-#pragma unroll
-  for (int k = 0; k < 2 * F::kRows; ++k) {
-    const auto entry = [&](int i, int c) {
-      return own[k % 2 * 2 + i].Select((kDepth < 4 ? r : 0) + k / 2 * 2 + c);
-    };
-    queries[k / 2][k % 2] = Left<F>({entry(0, 0), entry(1, 0), entry(0, 1), entry(1, 1)});
-  }
+template <typename F, int kSlices>
+using ReadProduct =
+    StagedProduct<F, typename F::Stored, kSlices, kWarps<kSlices>, Unit::kStepOfSlice>;
 
-  const int hubs = min(kStagedHubs, product.hubs - first_hub);
-#pragma unroll 1
-  for (int g = 0; g < hubs; ++g) {
-    Right<F> columns[F::kRows][4];
-#pragma unroll
-    for (int k = 0; k < 4 * F::kRows; ++k)
-      columns[k / 4][k % 4] = Right<F>({(*rows[k / 4 * 2])[k % 4], (*rows[k / 4 * 2 + 1])[k % 4]});
-    if (g + 1 < hubs) fetch();
-    const Floats weight = QuadAt(&weights[g][4 * Line()]);
-    float reads[8][4] = {};
-#pragma unroll
-    for (int k = 0; k < 8 * F::kRows; ++k)
-      AddProduct(reads[k % 8], queries[k / 8][k % 2], columns[k / 8][k / 2 % 4]);
-#pragma unroll
-    for (int k = 0; k < 32; ++k) {
-      const int i = k / 2 % 4;
-      sums[i][k % 2][k / 8] += weight[i] * reads[k / 4][k % 4];
-    }
-  }
+JAX_OPS_PORTABLE int Chunks(const HubProduct& product) {
+  return CeilDiv(product.hubs * CeilDiv(product.rank, 4), kChunkQuads);
 }
 
-template <typename F, typename Vector>
-__global__ void __launch_bounds__(kWarps* kWarpSize, F::kRows == 1 || F::kIsHalf ? 4 : 3)
-    HubRead(const __grid_constant__ HubProduct product) {
-  __shared__ __align__(16) float weights[kWarps][kStagedHubs][kTileCells];
+template <typename F, typename Vector, int kSlices>
+__global__ void __launch_bounds__(kWarps<kSlices>* kWarpSize, kWarps<kSlices> == 4 ? 3 : 2)
+    HubRead(const __grid_constant__ HubProduct product, const Divisor rank_quads) {
+  constexpr int kColumns = kSlices * kSliceColumns;
   PrefetchHubs<F>(product);
-  const int channels = product.channels, warp = WarpIndex();
-  const int slices = CeilDiv(channels, kTileChannels);
-  const int first_channel = blockIdx.x % slices * kTileChannels;
-  const CellTile tile(blockIdx.x / slices * kWarps + warp, product.routes[kPatch].cells,
-                      product.routes[kCoarse].cells);
-  if (tile.empty()) return;
+  ReadProduct<F, kSlices> reads;
+  const unsigned hubs = product.hubs, rank = product.rank;
+  const int channels = product.channels, across = CeilDiv(channels, kColumns);
+  const int first_channel = blockIdx.x % across * kColumns;
+  const CellTile tile(blockIdx.x / across * kWarps<kSlices> + reads.warp(),
+                      product.routes[kPatch].cells, product.routes[kCoarse].cells);
   const HubRoute& route = product.routes[tile.level];
 
-  Sums sums = {};
-#pragma unroll 1
-  for (int hub = 0; hub < product.hubs; hub += kStagedHubs) {
-#pragma unroll 1
-    for (int r = 0; r < product.rank; r += F::kRanks)
-      AddReads<F>(product, route, tile, hub, r, first_channel, weights[warp], sums);
+  const float *query_of[2], *weights_of[2];
+  for (int half = 0; half < 2; ++half) {
+    query_of[half] = Row(route.query) + tile.Cell(half) * Padded(rank);
+    weights_of[half] = Row(route.weights) + tile.Cell(half) * Padded(hubs);
   }
+  const bool has_weights = bool{route.weights};
+  const int own_channel = first_channel + 4 * StagedColumn();
+  const auto* matrices = Row<const typename F::Stored>(product.matrices) + own_channel;
+
+  Floats queries[2][2];
+  float weights[2][2];
+  const auto fetch_left = [&](int chunk) {
 #pragma unroll
-  for (int k = 0; k < 8; ++k) {
-    const int i = k / 2, channel = first_channel + 8 * Slot() + k % 2 * 4;
-    Store<F::kWhole>(Row<Vector>(route.vectors) + (tile.Cell(i) * channels + channel),
-                     sums[i][k % 2], tile.Has(i) ? channels - channel : 0);
+    for (int k = 0; k < 2; ++k) {
+      unsigned hub = chunk * kChunkQuads + Slot() + 4 * k;
+      const unsigned r = 4 * rank_quads.Split(hub);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        queries[half][k] = Load(Below(query_of[half], r, 1), hub < hubs);
+        weights[half][k] =
+            has_weights && hub < hubs ? *Below(weights_of[half], hub, 1) : product.even_weight;
+      }
+    }
+  };
+  const auto fetch_right = [&](int chunk) {
+    reads.FetchRight([&](unsigned unit, int odd) {
+      unsigned hub = chunk * kChunkQuads + 2 * StagedPair() + odd;
+      const unsigned r = 4 * rank_quads.Split(hub) + reads.warp() % 4;
+      const int right = unit / 4 * kSliceColumns;
+      return Fetched<F::kWhole, typename F::Stored>(
+          Below(matrices, hub * rank + r, channels) + right,
+          hub < hubs && r < rank ? channels - own_channel - right : 0);
+    });
+  };
+  const auto make_left = [&](LeftChunk& left) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int half = i / 8, k = i / 4 % 2;
+      left[half][k][i % 4] = WeightedEntry<F>(weights[half][k], queries[half][k][i % 4]);
+    }
+  };
+  reads.Sum(Chunks(product), make_left, fetch_left, fetch_right);
+
+#pragma unroll
+  for (int i = 0; i < 4 * kSlices; ++i) {
+    const int half = i / 2 % 2, slice = i / 4;
+    const int channel = first_channel + slice * kSliceColumns + 8 * Slot() + i % 2 * 4;
+    Store<F::kWhole>(Row<Vector>(route.vectors) + (tile.Cell(half) * channels + channel),
+                     reads.SumsAt(half, 4 * slice, i % 2), tile.Has(half) ? channels - channel : 0);
   }
 }
 
@@ -98,13 +90,16 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, F::kRows == 1 || F::kIsHalf
 
 cudaError_t ReadHubs(const Step& step, const HubProduct& product, bool float32_vectors,
                      cudaStream_t stream) {
-  int tiles = 0;
-  for (const HubRoute& route : product.routes) tiles += CeilDiv(route.cells, kTileCells);
+  const int tiles = CellTile::Count(product.routes[kPatch].cells, product.routes[kCoarse].cells);
   if (tiles == 0) return cudaSuccess;
-  const dim3 blocks(CeilDiv(tiles, kWarps) * CeilDiv(step.channels, kTileChannels), step.examples);
-  return WithFormatForRank(step, product.rank, [&]<typename F>(F) {
-    const auto kernel = float32_vectors ? HubRead<F, float> : HubRead<F, typename F::Vector>;
-    return Launch(kernel, {blocks, kWarps * kWarpSize}, stream, product);
+  return WithFormatAndSlices(step, CeilDiv(tiles, 4), [&]<typename F, int kSlices>() {
+    const int down = CeilDiv(tiles, kWarps<kSlices>);
+    const Grid grid{dim3(down * CeilDiv(step.channels, kSlices * kSliceColumns), step.examples),
+                    kWarps<kSlices> * kWarpSize,
+                    ReadProduct<F, kSlices>::SharedBytes(Chunks(product))};
+    const auto kernel =
+        float32_vectors ? HubRead<F, float, kSlices> : HubRead<F, typename F::Vector, kSlices>;
+    return Launch(kernel, grid, stream, product, Divisor(CeilDiv(product.rank, 4)));
   });
 }
 

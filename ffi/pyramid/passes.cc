@@ -63,7 +63,7 @@ cudaError_t Backward(const Step& step, const Gradients& gradients, const Workspa
     return WriteHubs(step, HubRead(step, step.hub.after), own);
   };
   JAX_OPS_CUDA_TRY(StartValueGradients(step, gradients, stream));
-  return RunSideBySide(stream, cells, hubs);
+  return RunSideBySide(stream, hubs, cells);
 }
 
 }  // namespace jax_ops::pyramid

@@ -131,6 +131,17 @@ def test_a_nan_reaches_only_its_readers(rng):
     assert np.argwhere(np.isnan(contexts.patch_local)).tolist() == [[1, 0, 0], [2, 1, 0], [3, 0, 0]]
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("field", ["hub_query", "hub_weights"])
+def test_a_nan_in_a_hub_route_spoils_what_it_does_in_the_reference(rng, dtype, field):
+    arguments = samples.arguments(rng, grid=(3, 3), channels=8)
+    getattr(arguments[1], field)[2, 1, 1] = np.nan
+    arguments = samples.cast(arguments, dtype, dtype)
+    actual, expected = (jax.tree.map(jnp.isnan, using(x)(*arguments)) for x in ("cuda", "xla"))
+    assert expected[0].hub.any()
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
 def test_a_batch_beyond_the_workspace_is_taken_in_parts(rng):
     few = samples.arguments(rng, (3,), grid=(4, 4), ranks=(64, 64, 1), channels=1, hubs=1)
     order = np.arange(1300) % 3

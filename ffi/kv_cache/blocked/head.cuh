@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <numbers>
 
+#include "common/divisor.cuh"
 #include "common/portable.h"
 #include "kv_cache/blocked/tile.cuh"
-#include "kv_cache/divisor.cuh"
 #include "kv_cache/problem.h"
 
 namespace jax_ops::kv_cache::blocked {

@@ -1,10 +1,10 @@
-// Divides numbers below 2^31 by a multiplication. A block may live for only a few tiles.
+// Divides numbers below 2^31 by a multiplication.
 
 #pragma once
 
 #include <cstdint>
 
-namespace jax_ops::kv_cache {
+namespace jax_ops {
 
 class Divisor {
  public:
@@ -27,4 +27,4 @@ class Divisor {
   uint32_t value_ = 1, shift_ = 0, factor_ = 1;
 };
 
-}  // namespace jax_ops::kv_cache
+}  // namespace jax_ops
