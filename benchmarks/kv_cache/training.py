@@ -75,7 +75,8 @@ def run(_: argparse.Namespace) -> dict[str, Any]:
         # The last sequence has no padding, where cuDNN's gradients are undefined.
         error = difference(*(jax.tree.map(lambda x: x[-1], f(*given[shape])) for f in programs))
         times = f"{us[0]:.0f}", f"{us[1]:.0f}", f"{us[0] / us[1]:.2f}"
-        table.add(shape, is_causal, passes.__name__, *times, f"{error:.0e}")
+        labels = "yes" if is_causal else "no", passes.__name__.replace("_", " ")
+        table.add(shape, *labels, *times, f"{error:.0e}")
         row = {"shape": shape, "is_causal": is_causal, "passes": passes.__name__}
         rows.append(row | {"ours_us": us[0], "cudnn_us": us[1], "difference": error})
     return {"rows": rows}
