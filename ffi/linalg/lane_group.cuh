@@ -25,24 +25,28 @@ class LaneGroup {
   static constexpr int kGroups = kWarpSize / kLanes;
   static constexpr int kColumns = 4 * kLanes;
 
+  // Nothing is padded, which just lets Hopper give each scheduler three warps of 32 x 32 floats.
   static size_t SharedBytes(int n) {
-    return BandRows(n) * sizeof(BandRow<Real>) + RoundUp(n, 4) * kStride * sizeof(T);
+    return 2 * kBandRows * sizeof(BandRow<Real>) + RoundUp(n, 4) * kStride * sizeof(T);
   }
 
   __device__ explicit LaneGroup(int n)
       : lane(threadIdx.x % kLanes),
         index(threadIdx.x / kLanes),
-        band_(DynamicShared<BandRow<Real>>() + kBandStride + index),
-        entries_(reinterpret_cast<T*>(DynamicShared<BandRow<Real>>() + BandRows(n))) {}
+        band_(DynamicShared<BandRow<Real>>() + (index & -kBandStride) * kColumns +
+              index % kBandStride),
+        entries_(reinterpret_cast<T*>(DynamicShared<BandRow<Real>>() + 2 * kBandRows)) {}
+
+  // Renumbers the rows of the matrix and of the band, so that row `count` becomes row 0.
+  __device__ void MoveDown(int count) { band_ += count * kBandStride, entries_ += count * kStride; }
 
   __device__ T& EntryOfGroup(int group, int i, unsigned j) const {
     return entries_[i * kStride + (j % 4 / kLength * kWarpSize + group * kLanes + j / 4) * kLength +
                     j % kLength];
   }
   __device__ T& Entry(int i, int j) const { return EntryOfGroup(index, i, j); }
-  // Row -1 exists, so that a loop may fetch one row ahead.
   __device__ BandRow<Real>& Band(int i) const { return band_[i * kBandStride]; }
-  __device__ BandRow<Real>& Draft(int i) const { return band_[i * kBandStride + kGroups]; }
+  __device__ BandRow<Real>& Draft(int i) const { return band_[i * kBandStride + kBandRows]; }
 
   // This lane's part of a row, and the column of its `c`-th value.
   __device__ Quad<T> Row(int i) const { return QuadOf(threadIdx.x, i); }
@@ -107,10 +111,9 @@ class LaneGroup {
 
  private:
   static constexpr int kLength = kChunkLength<T>;
-  static constexpr int kStride = 4 * kWarpSize + kLength;
-  static constexpr int kBandStride = 2 * kGroups + 1;  // Odd, to spread a group's rows over banks.
-
-  JAX_OPS_PORTABLE static int BandRows(int n) { return RoundUp((n + 1) * kBandStride, 2); }
+  static constexpr int kStride = kGroups * kColumns, kBandRows = kGroups * kColumns;
+  // The bands of half a warp's groups are interleaved, so a row for each lane covers the banks.
+  static constexpr int kBandStride = kGroups / 2;
 
   __device__ Chunk<T>& ChunkOf(int thread, int i, int part) const {
     return ChunkAt(entries_ + i * kStride + (part * kWarpSize + thread) * kLength);
@@ -123,8 +126,8 @@ class LaneGroup {
     return Quad<T>::Of([&](int c) { return chunks[c / kLength][c % kLength]; });
   }
 
-  BandRow<Real>* const band_;
-  T* const entries_;
+  BandRow<Real>* band_;
+  T* entries_;
 };
 
 }  // namespace jax_ops::linalg

@@ -56,27 +56,45 @@ __device__ void Sweep(const LaneGroup<T, kLanes>& group, int first, int last) {
   Real below = group.Band(last).diagonal;
   Real g = below - WilkinsonShift(group.Band(first), group.Band(first + 1).diagonal);
   Real sine = 1, cosine = 1;
-  BandRow<Real> row = group.Band(last - 1);
-  Quad<T> carried = group.Row(last);
-#pragma unroll 2
-  for (int i = last - 1; i >= first; --i) {
-    const BandRow<Real> next = group.Band(i - 1);
-    const Quad<T> upper = group.Row(i);
+  LaneGroup<T, kLanes> here = group;
+  here.MoveDown(last - 1);
+  int left = last - first;
+  Quad<T> carried = group.Row(last), upper;
+  const auto find_rotation = [&](BandRow<Real> row) {
+    upper = here.Row(0);
     const Real bulge = sine * row.off, b = cosine * row.off;
     g += std::copysign(Traits<Real>::kNudge, g);
-    const Real square = bulge * bulge + g * g, inverse_radius = InverseSqrt(square);
-    const Real r = ((row.diagonal - below) * bulge + (b + b) * g) * inverse_radius;
+    const Real square = fma(g, g, bulge * bulge), inverse_radius = InverseSqrt(square);
+    const Real r = fma(b + b, g, (row.diagonal - below) * bulge) * inverse_radius;
     sine = bulge * inverse_radius, cosine = g * inverse_radius;
-    if (group.lane == 0) group.Draft(i + 1) = {below + sine * r, square * inverse_radius};
-    below = row.diagonal - sine * r;
-    g = cosine * r - b;
-    row = next;
+    const BandRow<Real> done{fma(sine, r, below), square * inverse_radius};
+    if (group.lane == 0) here.Draft(1) = done;
+    below = fma(-sine, r, row.diagonal);
+    g = fma(cosine, r, -b);
+    --left;
+    here.MoveDown(-1);
+  };
+  const auto rotate_rows = [&] {
     if constexpr (kVectors) {
-      group.SetRow(i + 1,
-                   Quad<T>::Of([&](int c) { return sine * upper[c] + cosine * carried[c]; }));
+      here.SetRow(2, Quad<T>::Of([&](int c) { return sine * upper[c] + cosine * carried[c]; }));
       carried = Quad<T>::Of([&](int c) { return cosine * upper[c] - sine * carried[c]; });
     }
+  };
+  // Finding a rotation is a chain of waits, which the previous one's work on the rows fills.
+  const auto step = [&] {
+    const BandRow<Real> row = here.Band(0);
+    rotate_rows();
+    find_rotation(row);
+  };
+  find_rotation(here.Band(0));
+  // The compiler's own unrolling would take odd steps first, while the other groups wait.
+#pragma unroll 1
+  while (left > 0) {
+    step();
+    if (left == 0) break;
+    step();
   }
+  rotate_rows();
   if (group.lane == 0) group.Draft(first) = {below, g}, group.Draft(last).off = 0;
   if constexpr (kVectors) group.SetRow(first, carried);
 }
