@@ -48,7 +48,7 @@ __device__ __forceinline__ void Attend(const Problem& problem, const Tiling& til
   });
 
   if (results.weights == nullptr) return;
-  const auto fours = Divisor::Of(window.size / 4);
+  const auto fours = SmallDivisor::Of(window.size / 4);
   ForEachInBlock(count, fours, [&](unsigned site, unsigned four) {
     const int64_t index = sites[site].index;
     if (index < 0) return;

@@ -129,7 +129,7 @@ __device__ Sums<T> SumOverQueries(const Problem& problem, const Ledger& ledger, 
 
 template <typename T, Similarity kSimilarity>
 __global__ void __launch_bounds__(kKeyThreads, 4)
-    KeyKernel(const __grid_constant__ Problem problem, const Tiles tiles, const Divisor chunks,
+    KeyKernel(const __grid_constant__ Problem problem, const Tiles tiles, const SmallDivisor chunks,
               const Operand cotangent, const Gradients gradients, const Ledger ledger) {
   Key<T>* keys = DynamicShared<Key<T>>();
   Run* runs = reinterpret_cast<Run*>(keys + tiles.sites);
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kKeyThreads, 4)
 // The block's threads form teams with a thread for each chunk, which share a piece's queries.
 template <typename T, Similarity kSimilarity>
 __global__ void __launch_bounds__(kCrowdThreads, kCrowdBlocks)
-    CrowdKernel(const __grid_constant__ Problem problem, const Divisor chunks,
+    CrowdKernel(const __grid_constant__ Problem problem, const SmallDivisor chunks,
                 const Operand cotangent, const Gradients gradients, const Ledger ledger) {
   Key<T>& key = *DynamicShared<Key<T>>();
   Run* runs = reinterpret_cast<Run*>(&key + 1);
@@ -213,7 +213,7 @@ __global__ void __launch_bounds__(kCrowdThreads, kCrowdBlocks)
 template <typename T, Similarity kSimilarity>
 cudaError_t LaunchKeys(const Problem& problem, const Operand& cotangent, const Gradients& gradients,
                        const Ledger& ledger, cudaStream_t stream) {
-  const auto chunks = Divisor::Of(problem.depth / Chunk<T>::kSize);
+  const auto chunks = SmallDivisor::Of(problem.depth / Chunk<T>::kSize);
   const int sites = std::min<int>(2 * kKeyThreads / chunks.value, kKeyThreads);
   const Tiles tiles = Tiles::Over(ledger.planes, problem.key_height, problem.key_width, sites,
                                   LanesPerSite<T>(problem));

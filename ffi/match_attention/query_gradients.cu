@@ -85,8 +85,8 @@ __device__ __forceinline__ void PullBack(const Problem& problem, const Tiling& t
   }
   __syncthreads();
 
-  const auto pairs_in_row = Divisor::Of(window.width / 2);
-  ForEachInBlock(count, Divisor::Of(window.size / 2), [&](unsigned site, unsigned pair) {
+  const auto pairs_in_row = SmallDivisor::Of(window.width / 2);
+  ForEachInBlock(count, SmallDivisor::Of(window.size / 2), [&](unsigned site, unsigned pair) {
     const Entry<T> entry = entries[site];
     if (entry.slot == kNoSlot) return;
     const int row = pairs_in_row.Divide(pair), column = 2 * pair - row * window.width;

@@ -17,11 +17,11 @@ namespace jax_ops::match_attention {
 inline constexpr int kThreads = 128;
 inline constexpr int kMaxWindowSize = (2 * kMaxRadius + 2) * (2 * kMaxRadius + 2);
 
-// Divides with one multiplication. The dividend times the divisor must be below 2^31.
-struct Divisor {
+// Quicker than common/divisor.cuh. The dividend times the divisor must be below 2^31.
+struct SmallDivisor {
   uint32_t value, inverse;
 
-  JAX_OPS_PORTABLE static constexpr Divisor Of(uint32_t value) {
+  JAX_OPS_PORTABLE static constexpr SmallDivisor Of(uint32_t value) {
     return {value, CeilDiv(1u << 31, value)};
   }
   __device__ uint32_t Divide(uint32_t dividend) const { return __umulhi(2 * dividend, inverse); }
@@ -29,7 +29,7 @@ struct Divisor {
 
 // Shares the calls `visit(row, column)` of a rows x columns range among the block's threads.
 template <typename Visit>
-__device__ void ForEachInBlock(unsigned rows, Divisor columns, Visit visit) {
+__device__ void ForEachInBlock(unsigned rows, SmallDivisor columns, Visit visit) {
 #pragma unroll 1
   for (unsigned i = threadIdx.x; i < rows * columns.value; i += blockDim.x) {
     const unsigned row = columns.Divide(i);
@@ -102,7 +102,7 @@ struct Tiles {
 
 // Tiles of queries, and what a launcher works out about their windows.
 struct Tiling : Tiles {
-  Divisor chunks;                 // In a feature vector.
+  SmallDivisor chunks;            // In a feature vector.
   int lanes;                      // That score one site together: 2, 4 or 8.
   int64_t steps[kMaxWindowSize];  // Bytes from a window's first key to each of its keys.
 };
@@ -125,7 +125,7 @@ Tiling MakeTiling(const Problem& problem, const Planes& planes, int sites) {
   sites = std::clamp(sites, kWarpSize, kThreads);
   const int lanes = LanesPerSite<T>(problem);
   Tiling tiling{Tiles::Over(planes, problem.query_height, problem.query_width, sites, lanes),
-                Divisor::Of(problem.depth / Chunk<T>::kSize), lanes};
+                SmallDivisor::Of(problem.depth / Chunk<T>::kSize), lanes};
   for (int key = 0; key < problem.window_size(); ++key) {
     const int64_t row = key / problem.window_width(), column = key % problem.window_width();
     tiling.steps[key] =
