@@ -4,13 +4,12 @@
 #pragma once
 
 #include <cstdint>
-#include <set>
 #include <type_traits>
-#include <utility>
 
 #include "common/launch.cuh"
 #include "common/mma.cuh"
 #include "common/quad.cuh"
+#include "common/remembered.h"
 #include "common/split_product.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -26,19 +25,14 @@ inline constexpr int kThreads = 128, kSide = 64;
 // A kernel's launch bound, which tells the host whether the code that was loaded is empty.
 constexpr int Bound(int threads) { return JAX_OPS_HAS_WARPGROUPS ? threads : kWarpSize; }
 
-// Asking is slow, so each thread remembers the answers.
 template <typename Kernel>
 bool IsAvailable(Kernel kernel, const DeviceLimits& device) {
-  thread_local std::set<std::pair<int, Kernel>> available;
-  int index;
-  if (device.largest_cluster == 1 || cudaGetDevice(&index) != cudaSuccess) return false;
-  if (available.contains({index, kernel})) return true;
-  cudaFuncAttributes loaded;
-  if (cudaFuncGetAttributes(&loaded, kernel) != cudaSuccess ||
-      loaded.maxThreadsPerBlock <= kWarpSize)
-    return false;
-  available.insert({index, kernel});
-  return true;
+  const auto has_code = [&] {
+    cudaFuncAttributes loaded;
+    return cudaFuncGetAttributes(&loaded, kernel) == cudaSuccess &&
+           loaded.maxThreadsPerBlock > kWarpSize;
+  };
+  return device.largest_cluster > 1 && Remembered(has_code, reinterpret_cast<uintptr_t>(kernel));
 }
 
 using product::kLift;

@@ -2,12 +2,11 @@
 // are few a cluster, whose blocks share out the rows at first and then the experts.
 
 #include <algorithm>
-#include <map>
-#include <utility>
 
 #include "block_diffusion/experts/top_k.cuh"
 #include "common/cluster.cuh"
 #include "common/quad.cuh"
+#include "common/remembered.h"
 
 namespace jax_ops::block_diffusion {
 namespace {
@@ -151,19 +150,15 @@ Grid GridOf(const CoresetProblem& p, int blocks) {
           .cluster = blocks};
 }
 
-// Asking is slow, so each thread remembers the answer, which is that for the largest blocks.
+// The answer is that for the largest blocks.
 template <typename T>
-bool HasClusters(int device, const DeviceLimits& limits) {
-  thread_local std::map<std::pair<int, DeviceLimits>, bool> known;
-  const auto [entry, is_new] = known.try_emplace({device, limits});
-  if (is_new) {
-    const Grid largest{.blocks = dim3(kClusterBlocks),
-                       .threads = kMostThreads,
-                       .shared_bytes = LogitRow::kMostBytes,
-                       .cluster = kClusterBlocks};
-    entry->second = ResidentClusters(CoresetKernel<T, kClusterBlocks>, largest) > 0;
-  }
-  return entry->second;
+bool HasClusters(const DeviceLimits& limits) {
+  const Grid largest{.blocks = dim3(kClusterBlocks),
+                     .threads = kMostThreads,
+                     .shared_bytes = LogitRow::kMostBytes,
+                     .cluster = kClusterBlocks};
+  const auto count = [&] { return ResidentClusters(CoresetKernel<T, kClusterBlocks>, largest); };
+  return Remembered(count, limits) > 0;
 }
 
 }  // namespace
@@ -173,10 +168,8 @@ cudaError_t Coreset(const CoresetProblem& p, cudaStream_t stream) {
   if (p.batch.size > INT_MAX) return cudaErrorInvalidConfiguration;
   DeviceLimits limits;
   JAX_OPS_CUDA_TRY(ReadCurrentLimits(limits));
-  int device;
-  JAX_OPS_CUDA_TRY(cudaGetDevice(&device));
   return WithType<float, Bfloat16>(p.dtype, [&]<typename T>() {
-    if (p.batch.size * kClusterBlocks <= limits.multiprocessors && HasClusters<T>(device, limits))
+    if (p.batch.size * kClusterBlocks <= limits.multiprocessors && HasClusters<T>(limits))
       return Launch(CoresetKernel<T, kClusterBlocks>, GridOf(p, kClusterBlocks), stream, p);
     return Launch(CoresetKernel<T, 1>, GridOf(p, 1), stream, p);
   });

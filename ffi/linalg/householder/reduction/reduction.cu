@@ -2,9 +2,7 @@
 
 #include "linalg/householder/reduction/reduction.h"
 
-#include <map>
-#include <tuple>
-
+#include "common/remembered.h"
 #include "linalg/householder/reduction/launch.cuh"
 #include "linalg/householder/reduction/plan.h"
 #include "linalg/householder/reduction/shared_memory.cuh"
@@ -12,30 +10,27 @@
 namespace jax_ops::linalg::reduction {
 namespace {
 
-// Asking for the clusters is slow, so each thread remembers the answers.
 template <typename T>
 cudaError_t DescribeDevice(Device& device) {
-  thread_local std::map<std::pair<int, DeviceLimits>, Device> known;
-  int index;
-  JAX_OPS_CUDA_TRY(cudaGetDevice(&index));
-  JAX_OPS_CUDA_TRY(ReadCurrentLimits(device));
-  const auto [entry, is_new] = known.try_emplace({index, device}, device);
-  for (int resident = 1; resident <= 2 && is_new; ++resident) {
-    for (int team = 2; team <= kMaxCluster; ++team) {
-      entry->second.clusters[resident - 1][team] =
-          std::min(ClusterLegs<T>::Resident(team, kMaxWarps / resident),
-                   resident * device.multiprocessors / team);
+  DeviceLimits limits;
+  JAX_OPS_CUDA_TRY(ReadCurrentLimits(limits));
+  const auto count_clusters = [&] {
+    Device found{limits};
+    for (int resident = 1; resident <= 2; ++resident) {
+      for (int team = 2; team <= kMaxCluster; ++team) {
+        found.clusters[resident - 1][team] =
+            std::min(ClusterLegs<T>::Resident(team, kMaxWarps / resident),
+                     resident * limits.multiprocessors / team);
+      }
     }
-  }
-  device = entry->second;
+    return found;
+  };
+  device = Remembered(count_clusters, limits);
   return cudaSuccess;
 }
 
-// So is planning a large matrix.
 template <typename T>
 cudaError_t FindPlan(int batch, int n, std::vector<Leg>& legs) {
-  constexpr size_t kMostRemembered = 4096;
-  thread_local std::map<std::tuple<int, int, int, DeviceLimits, Terms>, std::vector<Leg>> known;
   Planner planner;
   JAX_OPS_CUDA_TRY(MakePlanner<T>(batch, std::nullopt, planner));
   if (const auto forced = forced_plan.Get()) {
@@ -43,12 +38,8 @@ cudaError_t FindPlan(int batch, int n, std::vector<Leg>& legs) {
     if (adopted) legs = *adopted;
     return adopted ? cudaSuccess : cudaErrorInvalidConfiguration;
   }
-  int index;
-  JAX_OPS_CUDA_TRY(cudaGetDevice(&index));
-  if (known.size() == kMostRemembered) known.clear();
-  const auto [entry, is_new] = known.try_emplace({index, batch, n, planner.device, planner.costs});
-  if (is_new) entry->second = planner.Plan(n);
-  legs = entry->second;
+  const DeviceLimits& limits = planner.device;
+  legs = Remembered([&] { return planner.Plan(n); }, batch, n, limits, planner.costs);
   return cudaSuccess;
 }
 
