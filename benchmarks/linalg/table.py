@@ -37,6 +37,7 @@ _GPU_ROWS = [
     Row(8, 512),
     Row(1, 512),
     Row(1, 1024),
+    Row(1, 2048),
     Row(1, 4096),
     Row(640, 512, function="eigvalsh"),
 ]
