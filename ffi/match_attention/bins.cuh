@@ -81,32 +81,23 @@ __device__ __forceinline__ void ForEachRound(const Problem& problem, const Tilin
   } else {
     if (!bins.IsInUse()) return;
     const int bits = tiling.head_bits;
-    const auto filled = [&](uint32_t block) -> int {
-      const uint32_t bin = block << bits | (threadIdx.x & ((1 << bits) - 1));
-      return min(bins.counts[bin], bins.capacity) << bits;
-    };
-    // The block's bins are one list for each head, so that only the last round is partly empty.
-    int own_end = 0;
-    for (uint32_t block = blockIdx.x; block < bins.blocks; block += gridDim.x)
-      own_end += filled(block);
-    const int end = __reduce_max_sync(kWholeWarp, own_end);
-    uint32_t block = blockIdx.x;
-    int entry = threadIdx.x;
 #pragma unroll 1
-    for (int left = end; left > 0; left -= tiling.sites, entry += tiling.sites) {
-      Place place{bins.tiles.planes.first_example};
-      Match match{};
-      if (threadIdx.x < tiling.sites) {
-        for (; block < bins.blocks && entry >= filled(block); block += gridDim.x)
-          entry -= filled(block);
-        if (block < bins.blocks) {
-          const uint32_t site = bins.Entry(block, entry);
+    for (uint32_t block = blockIdx.x; block < bins.blocks; block += gridDim.x) {
+      const uint32_t bin = block << bits | (threadIdx.x & ((1 << bits) - 1));
+      const int own_end = min(bins.counts[bin], bins.capacity) << bits;
+      const int end = __reduce_max_sync(kWholeWarp, own_end);
+#pragma unroll 1
+      for (int first = 0; first < end; first += tiling.sites) {
+        Place place{bins.tiles.planes.first_example};
+        Match match{};
+        if (threadIdx.x < tiling.sites && first + threadIdx.x < own_end) {
+          const uint32_t site = bins.Entry(block, first + threadIdx.x);
           place = tiling.PlaceOf(site & (tiling.sites - 1), site >> (__ffs(tiling.sites) - 1));
           match = FindMatch(problem, place);
         }
+        work(min(end - first, tiling.sites), place, match);
+        __syncthreads();
       }
-      work(min(left, tiling.sites), place, match);
-      __syncthreads();
     }
   }
 }
@@ -121,7 +112,7 @@ cudaError_t LaunchPass(const Tiling& tiling, const Bins& bins, cudaStream_t stre
   JAX_OPS_CUDA_TRY(cudaMemsetAsync(bins.counts, 0, (bins.Count() + 1) * sizeof(uint32_t), stream));
   JAX_OPS_CUDA_TRY(launch.template operator()<false>(tiling.Blocks()));
   return launch.template operator()<true>(
-      std::min<uint32_t>(bins.blocks, kResident * device.multiprocessors));
+      std::min<uint32_t>(bins.blocks, 2 * kResident * device.multiprocessors));
 }
 
 }  // namespace jax_ops::match_attention
