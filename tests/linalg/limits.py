@@ -7,7 +7,7 @@ from benchmarks.linalg.accuracy import errors
 from tests.checks import widened
 
 # Bounds the float64 temporaries, since several test processes share one GPU.
-_ENTRIES_AT_ONCE = 2**26
+_ENTRIES_AT_ONCE = 2**24
 
 
 def _residual_limit(n):
