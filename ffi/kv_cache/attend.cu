@@ -196,6 +196,8 @@ cudaError_t AttendAs(const Problem& p, std::span<float> workspace, cudaStream_t 
         return cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kWarpSize,
                                                              kWarpBytes);
       }));
+  // The runtime answers for the real card, which has more shared memory than lowered limits.
+  resident = std::min<int>(resident, limits.shared_per_block / kWarpBytes);
   const Numbering numbering(p);
   const auto [warps, splits] =
       MakePlan(p, numbering.tasks, resident, limits.multiprocessors, workspace.size());

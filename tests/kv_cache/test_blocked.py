@@ -1,6 +1,5 @@
 """The kernels for many rows, forward and backward, beside plain JAX in float32."""
 
-import contextlib
 import dataclasses
 import functools
 
@@ -9,20 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.linalg import plans
 from jax_ops import KVCache, cached_attention, explain
 from tests.checks import assert_close, assert_same_bits
 from tests.kv_cache.samples import TOLERANCES, attend, memory, normal, searched
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True, params=["this card", "L4"])
-def card(request):
-    """A card with little shared memory never gives a block a second team."""
-    jax.clear_caches()
-    with plans.within_limits_of("L4") if request.param == "L4" else contextlib.nullcontext():
-        yield
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("each_card")]
 
 
 @functools.partial(jax.jit, static_argnames=("implementation", "scale", "is_causal", "window"))

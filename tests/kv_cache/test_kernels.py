@@ -16,6 +16,7 @@ pytestmark = pytest.mark.gpu
 check = functools.partial(assert_attends_like, implementation="cuda")
 
 
+@pytest.mark.usefixtures("each_card")
 @pytest.mark.parametrize("dim", [8, 64, 72, 128, 136, 256])
 @pytest.mark.parametrize(
     ("query_dtype", "dtype"),
