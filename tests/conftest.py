@@ -1,6 +1,5 @@
 """Four CPU devices on every machine, and the markers for tests that need more than that."""
 
-import contextlib
 import os
 
 # These are read when JAX and NumPy load. pytest-xdist's workers share the GPU and the cores.
@@ -50,8 +49,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def card_limits(pytestconfig):
-    card = pytestconfig.getoption("--card")
-    with plans.within_limits_of(card) if card else contextlib.nullcontext():
+    with plans.within_limits_of(pytestconfig.getoption("--card")):
         yield
 
 

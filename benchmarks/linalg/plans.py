@@ -35,7 +35,10 @@ def _overridden(setter: Callable[[Any], None], value: Any) -> Iterator[None]:
         setter(None)
 
 
-def within_limits_of(card: str) -> contextlib.AbstractContextManager[None]:
+def within_limits_of(card: str | None) -> contextlib.AbstractContextManager[None]:
+    """None leaves the limits as they are."""
+    if card is None:
+        return contextlib.nullcontext()
     return _overridden(_extension.native.lower_device_limits, limits_of(card))
 
 

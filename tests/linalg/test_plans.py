@@ -1,6 +1,5 @@
 """Every kind of plan for the reduction is right, and every card has one for every size."""
 
-import contextlib
 import itertools
 
 import jax
@@ -17,10 +16,6 @@ from tests.linalg.routes import every_dtype
 FAMILIES = ["dense", "graded 12", "rank-deficient", "optimizer factor", "diagonal"]
 every_card = pytest.mark.parametrize("card", plans.CARDS)
 this_and_every_card = pytest.mark.parametrize("card", [None, *plans.CARDS])
-
-
-def as_on(card):
-    return plans.within_limits_of(card) if card else contextlib.nullcontext()
 
 
 def lines(dtype, count):
@@ -49,7 +44,7 @@ def test_each_link_from_start_to_end(link, card, dtype):
     """Its smallest team, whose tiles overflow the chip, its largest, and one between."""
     n = lines(dtype, 13 if link == "alone" else 19)
     a = families.one_of_each(FAMILIES, n, dtype)
-    with as_on(card):
+    with plans.within_limits_of(card):
         legs = [x for x in solvers_for(dtype).planner(len(a)).legs(n) if x.link.name == link]
         if link == "cluster" and not legs:
             pytest.skip("needs clusters")
@@ -83,7 +78,7 @@ def test_woven_legs_alone_and_between_others(rng, n):
 def test_each_link_hands_over_to_each(rng, card, dtype):
     n = lines(dtype, 19)
     a = families.one_of_each(FAMILIES, n, dtype)
-    with as_on(card):
+    with plans.within_limits_of(card):
         planner = solvers_for(dtype).planner(len(a))
         links = sorted({leg.link.name for leg in planner.legs(n)})
         for pair in itertools.product(links, set(links) - {"streamed"}):
